@@ -1,0 +1,1 @@
+"""A columnar, batch-native PyTorch data loader for tables."""

@@ -1,0 +1,59 @@
+"""The dict of columns that a loader yields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+class Batch(dict[str, Any]):
+    """Columns by name: tensors, `Ragged` lists, nested dicts and Arrow arrays, row for row.
+
+    It holds nothing but its items, so `Batch(mapping)` restores one whole.
+    """
+
+    __slots__ = ()
+
+    @property
+    def num_rows(self) -> int:
+        return _count_rows(self) or 0
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
+        """The batch on `device`. Arrow columns stay on the host."""
+        device = torch.device(device)  # refuses a dtype, which would cast ids and offsets too
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Batch:
+        return self._map(torch.Tensor.pin_memory)
+
+    def copy(self) -> Batch:
+        return Batch(self)
+
+    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        mapped: Batch = pytree.tree_map_only(torch.Tensor, function, self)
+        return mapped
+
+
+def _count_rows(column: Any) -> int | None:
+    if isinstance(column, Mapping):
+        column = tuple(column.values())
+    if isinstance(column, tuple):
+        return next((rows for rows in map(_count_rows, column) if rows is not None), None)
+    if isinstance(column, str | bytes) or getattr(column, "ndim", 1) == 0:
+        return None
+    return len(column) if hasattr(column, "__len__") else None
+
+
+pytree.register_pytree_node(
+    Batch,
+    lambda batch: (list(batch.values()), list(batch)),
+    lambda columns, names: Batch(zip(names, columns, strict=True)),
+    serialized_type_name="tabload.Batch",
+    flatten_with_keys_fn=lambda batch: (
+        [(pytree.MappingKey(name), column) for name, column in batch.items()],  # type: ignore[misc]
+        list(batch),
+    ),
+)

@@ -1,0 +1,126 @@
+"""One Arrow type for each kind of value, whichever of Arrow's layouts it arrived in."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import types
+
+
+def canonical_type(kind: pa.DataType) -> pa.DataType:
+    """The type that `canonical` gives an array of this type."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return canonical_type(kind.storage_type)
+    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
+        return canonical_type(kind.value_type)
+    if types.is_string(kind) or types.is_string_view(kind):
+        return pa.large_string()
+    if types.is_binary(kind) or types.is_binary_view(kind) or types.is_fixed_size_binary(kind):
+        return pa.large_binary()
+    if types.is_decimal(kind):
+        fits = 0 <= kind.scale <= kind.precision <= 38
+        return pa.decimal128(kind.precision, kind.scale) if fits else pa.float64()
+    if types.is_map(kind):
+        return pa.map_(canonical_type(kind.key_type), canonical_type(kind.item_type))
+    if types.is_fixed_size_list(kind):
+        return pa.list_(canonical_type(kind.value_type), kind.list_size)
+    if _is_list(kind):
+        return pa.large_list(canonical_type(kind.value_type))
+    if types.is_struct(kind):
+        return pa.struct([(field.name, canonical_type(field.type)) for field in kind])
+    return kind
+
+
+def canonical(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """The same values in one array: no dictionaries, views, extensions or 32-bit offsets."""
+    kind, target = array.type, canonical_type(array.type)
+    if isinstance(array, pa.ChunkedArray):
+        chunks = [canonical(chunk) for chunk in array.chunks if len(chunk)] or [pa.nulls(0, target)]
+        return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+    if kind == target and not types.is_nested(kind):
+        return array
+    if not len(array):
+        return pa.nulls(0, target)
+    if isinstance(kind, pa.BaseExtensionType):
+        return canonical(array.storage)
+    if types.is_dictionary(kind):
+        return canonical(array.dictionary).take(array.indices)
+    if types.is_run_end_encoded(kind):
+        return canonical(pc.run_end_decode(array))
+    if types.is_decimal(kind) and types.is_floating(target):
+        return decimal_to_float(array)
+    if types.is_struct(kind):
+        children = [canonical(array.field(i)) for i in range(kind.num_fields)]
+        return assemble(target, len(array), null_mask(array), [], children)
+    if types.is_fixed_size_list(kind):
+        return assemble(target, len(array), null_mask(array), [], [canonical(fixed_items(array))])
+    if types.is_map(kind) or _is_list(kind):
+        offsets, items = list_parts(array)
+        return assemble_list(target, null_mask(array), offsets, canonical(items))
+    return array.cast(target)
+
+
+def null_mask(array: pa.Array) -> NDArray[np.bool_] | None:
+    """True where a value is null, or None if none is."""
+    return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+
+
+def fixed_items(array: pa.Array) -> pa.Array:
+    """A fixed-size list's items, null rows included. `.values` alone ignores slicing."""
+    size = array.type.list_size
+    return array.values.slice(array.offset * size, len(array) * size)
+
+
+def list_parts(array: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
+    """A list's or map's offsets, from 0, and just the items that they cover. Null is empty."""
+    if types.is_map(array.type):
+        array = pa.Array.from_buffers(
+            pa.list_(array.values.type),
+            len(array),
+            array.buffers()[:2],
+            offset=array.offset,
+            children=[array.values],
+        )
+    offsets = np.zeros(len(array) + 1, np.int64)
+    np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy(), out=offsets[1:])
+    return offsets, array.flatten()
+
+
+def assemble(
+    kind: pa.DataType,
+    length: int,
+    nulls: NDArray[np.bool_] | None,
+    buffers: list[NDArray[np.generic]],
+    children: list[pa.Array] | None = None,
+) -> pa.Array:
+    """An array over existing memory."""
+    validity = None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))
+    wrapped = [pa.py_buffer(buffer) for buffer in buffers]
+    return pa.Array.from_buffers(kind, length, [validity, *wrapped], children=children)
+
+
+def assemble_list(
+    kind: pa.DataType, nulls: NDArray[np.bool_] | None, offsets: NDArray[np.int64], items: pa.Array
+) -> pa.Array:
+    """The inverse of `list_parts`."""
+    if not types.is_map(kind):
+        return assemble(kind, len(offsets) - 1, nulls, [offsets], [items])
+    mask = None if nulls is None else pa.array(nulls)
+    narrow = pa.array(offsets).cast(pa.int32())
+    return pa.MapArray.from_arrays(narrow, items.field(0), items.field(1), type=kind, mask=mask)
+
+
+def decimal_to_float(array: pa.Array) -> pa.Array:
+    """The nearest float64 to each decimal. Arrow's own cast can be one bit off."""
+    kind = array.type
+    if types.is_decimal128(kind) and 0 <= kind.scale <= 22 and len(array):
+        words = np.frombuffer(array.buffers()[1], np.int64, 2 * len(array), 16 * array.offset)
+        low, high = words[::2], words[1::2]
+        # One division of two exact floats rounds correctly.
+        if (high == low >> 63).all() and -(2**53) <= low.min() and low.max() <= 2**53:
+            return assemble(pa.float64(), len(array), null_mask(array), [low / 10.0**kind.scale])
+    return array.cast(pa.large_string()).cast(pa.float64())
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType)

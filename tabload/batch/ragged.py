@@ -1,0 +1,119 @@
+"""A batch of variable-length lists."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+class Ragged:
+    """B lists, held as one flat tensor and the B + 1 offsets (int64, from 0) that divide it.
+
+    It feeds an `EmbeddingBag` as `bag(ragged.values, ragged.starts)`.
+
+    >>> lists = Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+    >>> lists.to_padded(2, side="left").tolist()
+    [[7, 8], [0, 0], [0, 9]]
+    """
+
+    __slots__ = ("offsets", "values")
+
+    def __init__(self, values: torch.Tensor, offsets: torch.Tensor) -> None:
+        self.values = values
+        self.offsets = offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __repr__(self) -> str:
+        return f"Ragged(values={self.values!r}, offsets={self.offsets!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ragged, (self.values, self.offsets)
+
+    @property
+    def starts(self) -> torch.Tensor:
+        """Where each list begins in `values`."""
+        return self.offsets[:-1]
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        return self.offsets.diff()
+
+    def to_padded(
+        self,
+        length: int | None = None,
+        *,
+        side: Literal["left", "right"] = "right",
+        keep: Literal["first", "last"] = "first",
+        value: float = 0,
+    ) -> torch.Tensor:
+        """A `[B, length]` tensor; by default as wide as the longest list.
+
+        Short lists are filled with `value` on `side`. Long ones keep their first or last items.
+        """
+        if keep not in ("first", "last"):
+            raise ValueError(f"keep must be 'first' or 'last', not {keep!r}")
+        kept, places = self._places(length, side)
+        padded = self.values.new_full(places.shape, value)
+        if not len(self.values):
+            return padded
+        begins = self.starts if keep == "first" else self.offsets[1:] - kept
+        # torch cannot index wide unsigned tensors, so move their bits as signed ones.
+        carrier = _SIGNED.get(self.values.dtype, self.values.dtype)
+        values = self.values if carrier == self.values.dtype else self.values.view(carrier)
+        items = values[(begins[:, None] + places).clamp(0, len(values) - 1)]
+        real = (places >= 0) & (places < kept[:, None])
+        merged = torch.where(real, items, padded.view(carrier))
+        return merged if values is self.values else merged.view(self.values.dtype)
+
+    def mask(
+        self, length: int | None = None, *, side: Literal["left", "right"] = "right"
+    ) -> torch.Tensor:
+        """True where `to_padded` with the same arguments holds an item, False at padding."""
+        kept, places = self._places(length, side)
+        return (places >= 0) & (places < kept[:, None])
+
+    def to_nested(self) -> torch.Tensor:
+        """A jagged nested tensor over the same memory."""
+        return torch.nested.nested_tensor_from_jagged(self.values, self.offsets)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Ragged:
+        device = torch.device(device)  # refuses a dtype, which would cast the offsets too
+        return Ragged(
+            self.values.to(device, non_blocking=non_blocking),
+            self.offsets.to(device, non_blocking=non_blocking),
+        )
+
+    def pin_memory(self) -> Ragged:
+        return Ragged(self.values.pin_memory(), self.offsets.pin_memory())
+
+    def _places(self, length: int | None, side: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """How many items each row keeps, and each cell's position among them."""
+        if side not in ("left", "right"):
+            raise ValueError(f"side must be 'left' or 'right', not {side!r}")
+        lengths = self.lengths
+        if length is None:
+            length = int(lengths.max()) if len(self) else 0
+        if length < 0:
+            raise ValueError(f"length must not be negative, but is {length}")
+        kept = lengths.clamp(max=length)
+        places = torch.arange(length, device=kept.device).expand(len(self), length)
+        return kept, places if side == "right" else places - (length - kept)[:, None]
+
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+pytree.register_pytree_node(
+    Ragged,
+    lambda ragged: ([ragged.values, ragged.offsets], None),
+    lambda tensors, _: Ragged(*tensors),
+    serialized_type_name="tabload.Ragged",
+    flatten_with_keys_fn=lambda ragged: (
+        [(pytree.GetAttrKey(name), getattr(ragged, name)) for name in ("values", "offsets")],  # type: ignore[misc]
+        None,
+    ),
+)
+torch.serialization.add_safe_globals([Ragged])
