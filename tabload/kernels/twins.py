@@ -1,0 +1,119 @@
+"""The kernels in NumPy: the definition of what the C ones compute, and their stand-in.
+
+Arrays are contiguous. Indices, starts and offsets are int64.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Fields = tuple[tuple[int, int, Array], ...]  # offset in a record, width in bytes, column
+
+ROUNDS = 6
+
+
+def gather(records: Array, stride: int, indices: Array, fields: Fields) -> None:
+    """Copy each field of the chosen records into its column."""
+    table = _table(records, stride, len(indices), fields)
+    if len(indices) and not 0 <= indices.min() <= indices.max() < len(table):
+        raise IndexError("a row is out of range")
+    rows = table.take(indices, axis=0)
+    for offset, width, column in fields:
+        _bytes(column).reshape(len(rows), width)[:] = rows[:, offset : offset + width]
+
+
+def interleave(records: Array, stride: int, fields: Fields) -> None:
+    """Copy each column into its field of every record."""
+    table = _table(records, stride, records.nbytes // max(stride, 1), fields)
+    for offset, width, column in fields:
+        if width and len(table):
+            item = f"V{width}"
+            table[:, offset : offset + width].view(item)[:, 0] = _bytes(column).view(item)
+
+
+def gather_spans(heap: Array, size: int, starts: Array, offsets: Array, out: Array) -> None:
+    """Fill `out[offsets[i]:offsets[i + 1]]` from `heap[starts[i]:]`, in items of `size` bytes."""
+    if size < 1 or len(offsets) != len(starts) + 1 or offsets[0]:
+        raise ValueError("the offsets do not cover the output")
+    if int(offsets[-1]) * size != out.nbytes:
+        raise ValueError("the offsets do not cover the output")
+    items, lengths = _table(heap, size, 0, ()), np.diff(offsets)
+    if ((offsets[1:] < 0) | (lengths < 0) | (starts < 0) | (starts > len(items) - lengths)).any():
+        raise IndexError("a span is out of range")
+    _bytes(out).reshape(-1, size)[:] = items.take(span_positions(starts, offsets), axis=0)
+
+
+def span_positions(starts: Array, offsets: Array) -> NDArray[np.int64]:
+    """The position of every item of every span."""
+    positions: NDArray[np.int64] = np.repeat(starts - offsets[:-1], np.diff(offsets))
+    return positions + np.arange(len(positions))
+
+
+def permute(size: int, high: int, low: int, keys: Array, start: int, out: Array) -> None:
+    """Map positions from `start` on to rows, by a keyed bijection of `range(size)`.
+
+    A position is two digits, in radices `high` and `low`. Each round of a Feistel network adds
+    a hash of one digit to the other. A result past `size` goes through again (cycle walking).
+    """
+    radices_suit = 1 <= min(high, low) <= max(high, low) <= 2**31
+    if not (radices_suit and (high - 1) * low < size <= high * low and keys.nbytes == 8 * ROUNDS):
+        raise ValueError("the radices or keys do not suit the size")
+    if not 0 <= start <= size - len(out):
+        raise IndexError("a position is out of range")
+    out[:] = np.arange(start, start + len(out))
+    pending = np.arange(len(out))
+    while len(pending):
+        first, second = np.divmod(out[pending], low)
+        for key in keys.reshape(-1, 2, 2):
+            first = (first + _round_hash(second, high, key[0])) % high
+            second = (second + _round_hash(first, low, key[1])) % low
+        out[pending] = first * low + second
+        pending = pending[out[pending] >= size]
+
+
+def hash_spans(data: Array, offsets: Array, seed: int, out: Array) -> None:
+    """Hash each span of bytes: mix its length, then its little-endian words one by one."""
+    if len(offsets) != len(out) + 1:
+        raise ValueError("the offsets do not cover the output")
+    starts, lengths = offsets[:-1], np.diff(offsets)
+    if ((starts < 0) | (offsets[1:] < starts) | (offsets[1:] > data.nbytes)).any():
+        raise IndexError("a span is out of range")
+    padded = np.concatenate([_bytes(data), np.zeros(8, np.uint8)])
+    out[:] = mix(lengths.astype(np.uint64) + np.uint64(seed))
+    active, done = np.flatnonzero(lengths), 0
+    while len(active):
+        places = done + np.arange(8)
+        word = padded[starts[active, None] + places] * (places < lengths[active, None])
+        out[active] = mix(out[active] ^ word.view("<u8")[:, 0])
+        done += 8
+        active = active[lengths[active] > done]
+
+
+def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser: a bijection in which every bit affects every other."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def _round_hash(digit: Array, radix: int, key: Array) -> Array:
+    x = (digit.astype(np.uint32) ^ key[0]) * np.uint32(0x9E3779B1)
+    x = ((x ^ (x >> np.uint32(16))) + key[1]) * np.uint32(0x85EBCA6B)
+    scaled: Array = (x.astype(np.int64) * radix) >> 32
+    return scaled
+
+
+def _bytes(array: Array) -> NDArray[np.uint8]:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _table(records: Array, stride: int, rows: int, fields: Fields) -> NDArray[np.uint8]:
+    if stride < 1:
+        raise ValueError("the stride must be positive")
+    for offset, width, column in fields:
+        if not 0 <= offset <= offset + width <= stride or column.nbytes != rows * width:
+            raise ValueError("a field does not fit its record or column")
+    count = records.nbytes // stride
+    return _bytes(records)[: count * stride].reshape(count, stride)
