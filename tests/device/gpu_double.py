@@ -185,3 +185,11 @@ class GpuDouble:
                 stream.give(lambda: self.side[gpu].give(lambda: allocation.bytes.fill(POISON)))
             if not allocation.streams:
                 self.side[gpu].give(lambda: allocation.bytes.fill(POISON))
+
+
+def plug_in(monkeypatch):
+    """A fresh double behind the seam, with an empty quarantine."""
+    double = GpuDouble()
+    monkeypatch.setattr("tabload.device.cuda.runtime", double)
+    monkeypatch.setattr("tabload.device.quarantine._dropped", [])
+    return double

@@ -1,0 +1,94 @@
+import threading
+
+import gpu_double
+import pyarrow as pa
+import pytest
+import torch
+
+from tabload.batch import Batch, Ragged
+from tabload.device import check_device, open_delivery
+
+without_accelerator = pytest.mark.skipif(
+    torch.accelerator.is_available(), reason="needs a machine without an accelerator"
+)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", torch.device("cpu")])
+def test_devices_that_always_exist(device):
+    assert check_device(device) == torch.device(device)
+
+
+def test_nothing_to_do():
+    assert check_device(None) is None
+    assert open_delivery(False, None) is None
+    assert open_delivery(False, torch.device("cpu")) is None
+
+
+@without_accelerator
+@pytest.mark.parametrize("device", ["cuda", "cuda:0", 0, "mps", "xpu", "xla", "hpu"])
+def test_an_absent_device_is_refused(device):
+    with pytest.raises(ValueError, match=r"is not available.*leave `device` out"):
+        check_device(device)
+
+
+@pytest.mark.parametrize("device", ["gpu", "", "cuda:x", -1])
+def test_a_misspelt_device_is_refused(device):
+    with pytest.raises(ValueError, match="names no device"):
+        check_device(device)
+
+
+@pytest.mark.parametrize("device", [True, 0.0, torch.float32])
+def test_other_types_are_refused(device):
+    with pytest.raises(TypeError, match="device must be"):
+        check_device(device)
+
+
+def test_indices_are_checked_against_the_count(monkeypatch):
+    gpu_double.plug_in(monkeypatch)
+    assert check_device(1) == torch.device("cuda:1")
+    assert check_device("cuda").index is None
+    with pytest.raises(ValueError, match=r"cuda:7.*2 cuda devices.*below 2"):
+        check_device("cuda:7")
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cuda", 1), ("cuda:0", 0)])
+def test_workers_use_the_gpu_that_the_training_thread_meant(monkeypatch, device, expected):
+    gpu = gpu_double.plug_in(monkeypatch)
+    gpu.local.gpu = 1
+    delivery, staged = open_delivery(False, torch.device(device)), []
+    worker = threading.Thread(target=lambda: staged.append(delivery.stage([torch.ones(3)], None)))
+    worker.start()
+    worker.join()
+    (tensor,) = staged[0].claim()
+    assert gpu.is_on(tensor, expected)
+    assert gpu.value(tensor, expected).tolist() == [1, 1, 1]
+
+
+@without_accelerator
+def test_pinning_without_an_accelerator_warns_as_torch_does():
+    with pytest.warns(UserWarning, match="pin_memory") as theirs:
+        iter(torch.utils.data.DataLoader([1], pin_memory=True))
+    with pytest.warns(UserWarning, match="pin_memory") as ours:
+        assert open_delivery(True, None) is None
+    assert [str(w.message) for w in ours] == [str(w.message) for w in theirs]
+
+
+def test_mps_is_not_pinned_for(monkeypatch):
+    monkeypatch.setattr("tabload.device.choice._accelerator", lambda: "mps")
+    with pytest.warns(UserWarning, match="not supported on MPS"):
+        assert open_delivery(True, None) is None
+
+
+def test_other_devices_move_plainly():
+    delivery = open_delivery(False, torch.device("meta"))
+    block = delivery.allocate(16)
+    assert block.ctypes.data % 64 == 0
+    names = pa.array(["a", "b"])
+    lists = Ragged(torch.arange(3), torch.tensor([0, 1, 3]))
+    batch = Batch(x=torch.from_numpy(block), inner={"lists": lists}, names=names)
+    ((moved, label),) = delivery.stage([(batch, "label")], block).claim()
+    assert type(moved) is Batch
+    assert moved["x"].is_meta
+    assert moved["inner"]["lists"].offsets.is_meta
+    assert moved["names"] is names
+    assert label == "label"

@@ -1,0 +1,226 @@
+"""What comes out of a delivery, pinned or on the (pretended) GPU."""
+
+import collections
+import io
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import gpu_double
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from tabload.batch import Batch, Ragged
+from tabload.device import open_delivery
+
+CUDA = torch.device("cuda")
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return gpu_double.plug_in(monkeypatch)
+
+
+@pytest.fixture(params=[None, CUDA], ids=["pinned", "cuda"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def delivery(gpu, device):
+    return open_delivery(True, device)
+
+
+@pytest.fixture
+def deliver(gpu, delivery):
+    def deliver(batches, block=None):
+        claimed = delivery.stage(batches, block).claim()
+        gpu.compute[0].finish()
+        return claimed
+
+    return deliver
+
+
+def columns_in(block, count):
+    numbers = block.view(np.int64)
+    numbers[:] = np.arange(len(numbers))
+    return [torch.from_numpy(part) for part in np.split(numbers, count)]
+
+
+def count_storages(tensors):
+    return len({tensor.untyped_storage()._cdata for tensor in tensors})
+
+
+GRID = torch.arange(120.0).reshape(2, 3, 4, 5)
+TENSORS = {
+    "0-d": torch.tensor(3.5),
+    "bool": torch.tensor([True, False, True]),
+    "bfloat16": GRID.bfloat16(),
+    "uint64": torch.tensor([2**63], dtype=torch.uint64),
+    "complex": torch.tensor([1 + 2j], dtype=torch.complex128),
+    "transposed": GRID[0, 0].T,
+    "strided": GRID[..., ::2],
+    "column": GRID[0, 0, :, 1],
+    "expanded": torch.arange(3).expand(4, 3),
+    "channels_last": GRID.contiguous(memory_format=torch.channels_last),
+    "cropped channels_last": GRID.contiguous(memory_format=torch.channels_last)[:, :, 1:3],
+}
+SPECIAL = {
+    "empty": torch.empty(0, 3, dtype=torch.int16),
+    "sparse": torch.eye(3).to_sparse(),
+    "requires_grad": torch.ones(2, requires_grad=True),
+    "parameter": torch.nn.Parameter(torch.ones(2), requires_grad=False),
+    "conjugate": torch.tensor([1 + 2j]).conj(),
+    "float8": torch.ones(2).to(torch.float8_e5m2),
+}
+
+
+@pytest.mark.parametrize("name", TENSORS)
+def test_a_tensor_arrives_as_to_would_bring_it(gpu, device, deliver, name):
+    tensor = TENSORS[name]
+    _, moved = deliver([torch.ones(3, dtype=torch.int8), tensor])
+    torch.testing.assert_close(moved, tensor.clone(), rtol=0, atol=0, check_stride=True)
+    assert moved.data_ptr() % 64 == 0
+    assert gpu.is_on(moved, 0) if device else gpu.is_pinned(moved)
+    assert len(gpu.host) == 1
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_what_cannot_go_in_a_block_is_left_to_torch(gpu, deliver, name):
+    tensor = SPECIAL[name]
+    (moved,) = deliver([tensor])
+    torch.testing.assert_close(moved, tensor, rtol=0, atol=0)
+    assert moved.requires_grad == tensor.requires_grad
+    assert not gpu.host
+
+
+def test_pinning_leaves_a_tensor_that_is_on_a_device(gpu):
+    tensor = torch.empty(3, device="meta")
+    assert open_delivery(True, None).stage([tensor], None).claim()[0] is tensor
+
+
+def test_containers_keep_their_types(gpu, device, deliver):
+    x, names, array = torch.arange(3), pa.array(["a"]), np.ones(2)
+    batch = Batch(
+        lists=Ragged(x, torch.tensor([0, 3])),
+        inner={"pair": Pair(x, [x, "text", (x, None)])},
+        default=collections.defaultdict(list, x=x),
+        frozen=types.MappingProxyType({"x": x}),
+        queue=collections.deque([x], maxlen=2),
+        names=names,
+        array=array,
+        steps=range(3),
+    )
+    (moved,) = deliver([batch])
+    assert {key: type(value) for key, value in moved.items()} == {
+        key: type(value) for key, value in batch.items()
+    }
+    assert type(moved) is Batch
+    assert moved["names"] is names
+    assert moved["array"] is array
+    assert moved["default"].default_factory is list
+    assert moved["queue"].maxlen == 2
+    assert batch["default"]["x"] is x
+    pair = moved["inner"]["pair"]
+    tensors = [moved["lists"].values, pair.left, pair.right[0], pair.right[2][0]]
+    tensors += [moved["default"]["x"], moved["frozen"]["x"], moved["queue"][0]]
+    for tensor in tensors:
+        assert tensor.tolist() == [0, 1, 2]
+        assert gpu.is_on(tensor, 0) if device else gpu.is_pinned(tensor)
+    assert count_storages(tensors) == len(tensors)
+
+
+class Custom(dict):
+    def pin_memory(self):
+        return Custom(self, pinned=True)
+
+    def to(self, device):
+        return Custom(self, device=str(device))
+
+
+@pytest.mark.parametrize(
+    ("pin_memory", "target", "expected"),
+    [
+        (True, None, {"pinned": True}),
+        (False, CUDA, {"device": "cuda:0"}),
+        (True, CUDA, {"pinned": True, "device": "cuda:0"}),
+    ],
+)
+def test_custom_objects_move_themselves(gpu, pin_memory, target, expected):
+    assert open_delivery(pin_memory, target).stage([[Custom()]], None).claim() == [[expected]]
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_host():
+    packed = pack_sequence([torch.ones(2), torch.ones(1)])
+    (moved,) = open_delivery(False, torch.device("meta")).stage([packed], None).claim()
+    assert moved.data.is_meta
+    assert moved.batch_sizes.is_cpu
+
+
+def test_tensors_in_the_block_are_not_copied_on_the_host(gpu, device, delivery, deliver):
+    block = delivery.allocate(1024)
+    assert (block.dtype, block.shape, block.ctypes.data % 64) == (np.uint8, (1024,), 0)
+    columns = columns_in(block, 8)
+    batches = deliver([Batch(x=x) for x in columns], block)
+    assert torch.cat([batch["x"] for batch in batches]).tolist() == list(range(128))
+    assert len(gpu.host) == 1
+    assert [size for _, size, _ in gpu.uploads] == ([1024] if device else [])
+
+
+def test_only_the_used_part_of_a_block_is_uploaded(gpu):
+    delivery = open_delivery(False, CUDA)
+    block = delivery.allocate(1024)
+    columns = columns_in(block, 8)
+    kept, made = delivery.stage([columns[3], columns[0] + 1], block).claim()
+    assert gpu.value(kept).tolist() == list(range(48, 64))
+    assert gpu.value(made).tolist() == list(range(1, 17))
+    assert [size for _, size, _ in gpu.uploads] == [128, 128]
+    gpu.uploads.clear()
+    delivery.stage([columns[0] + 1], block)
+    assert [size for _, size, _ in gpu.uploads] == [128]
+
+
+def test_views_and_repeats_become_independent(delivery, deliver):
+    block = delivery.allocate(256)
+    x, y = columns_in(block, 2)
+    views = [x, x, x[2:5], x[::2], y[:4], y[4:].view(3, 4).T, x[:0], x[:0]]
+    expected = [view.clone() for view in views]
+    tensors = deliver(views, block)
+    assert count_storages(tensors) == len(tensors)
+    for tensor, values in zip(tensors, expected, strict=True):
+        assert torch.equal(tensor, values)
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        tensor.fill_(-1)
+
+
+def test_neighbours_share_neither_a_version_nor_a_saved_file(deliver):
+    x, y, _ = deliver([torch.ones(4), torch.arange(4), torch.ones(100_000)])
+    loss = (x * torch.ones(4, requires_grad=True)).sum()
+    y.add_(1)
+    loss.backward()
+    file = io.BytesIO()
+    torch.save([x, y], file)
+    assert file.tell() < 10_000
+
+
+def test_an_empty_fetch_needs_no_memory(gpu, delivery, deliver):
+    assert deliver([Batch(), None], delivery.allocate(0)) == [Batch(), None]
+    assert not gpu.uploads
+
+
+def test_a_block_from_elsewhere_is_refused(gpu):
+    block = np.zeros(64, np.uint8)
+    with pytest.raises(TypeError, match=r"Delivery\.allocate"):
+        open_delivery(False, CUDA).stage([torch.from_numpy(block)], block)
+
+
+def test_several_threads_stage_at_once(gpu, delivery, monkeypatch):
+    monkeypatch.setattr("tabload.device.quarantine.MAX_BLOCKS", 4)
+    with ThreadPoolExecutor(4) as pool:
+        staged = pool.map(lambda n: delivery.stage([torch.full((50,), n)], None), range(200))
+        reads = [gpu.read(each.claim()[0]) for each in staged]
+    gpu.finish()
+    assert [read.unique().item() for read in reads] == list(range(200))
