@@ -1,0 +1,117 @@
+"""Arrow IPC (Feather 2) files: mapped where they are local, and decoded only if compressed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tabload.errors import SourceError
+from tabload.sources.file import File
+from tabload.sources.files import FileSource, Footer, Part
+from tabload.sources.ipc_messages import BatchHeader, batch_blocks, batch_header
+from tabload.sources.limits import MAX_BATCH_BYTES, MAX_GROUP_ROWS
+from tabload.sources.storage import RangedFile
+from tabload.sources.table import PIECE_BYTES
+from tabload.sources.threads import Shelf, parallel_map
+
+# A streamed epoch walks 16 places at once.
+_PARKED = 20
+
+
+@dataclass
+class IpcFooter(Footer):
+    batches: list[BatchHeader]
+
+    @property
+    def mapped(self) -> bool:
+        return self.file.storage.local and not any(batch.compressed for batch in self.batches)
+
+
+class IpcSource(FileSource[IpcFooter]):
+    """The rows of Arrow IPC files, in groups that are their record batches."""
+
+    def _prepare(self) -> None:
+        self.seekable = all(footer.mapped for footer in self._footers)
+        self._small: Shelf[pa.RecordBatch] = Shelf(_PARKED)
+        self._large: Shelf[pa.RecordBatch] = Shelf(2)
+
+    def _read_footer(self, file: File) -> IpcFooter:
+        data = file.footer(b"ARROW1", "an Arrow IPC file")
+        blocks = batch_blocks(data)
+        if any(min(block) < 0 or sum(block) > file.stamp.size for block in blocks):
+            raise file.corrupt("its footer points outside the file")
+        # The footer says where each batch is, but only the batch's own header counts its rows.
+        threads = 1 if file.storage.local else 4
+        heads = parallel_map(lambda b: file.read(b.start, b.start + b.head), blocks, threads)
+        batches = [batch_header(head, block) for head, block in zip(heads, blocks, strict=True)]
+        if not all(0 <= batch.rows <= MAX_GROUP_ROWS for batch in batches):
+            raise file.corrupt(f"a batch's row count is not between 0 and {MAX_GROUP_ROWS:,}")
+        layout = self._layout(pa.ipc.open_file(_source(file, data)).schema, file)
+        edges = np.cumsum([0, *(batch.rows for batch in batches)], dtype=np.int64)
+        digest = hashlib.sha256(b"".join([data, *heads])).hexdigest()
+        return IpcFooter(file, layout, edges, len(data), digest, batches)
+
+    def _stored_width(self, footer: IpcFooter, column: str) -> float:
+        # What the fixed-width columns leave of the file, shared among the others.
+        widths = footer.layout.widths
+        size = sum(b.block.body * (3 if b.compressed else 1) for b in footer.batches)
+        spare = size / max(int(footer.edges[-1]), 1) - sum(filter(None, widths))
+        return 16 + max(spare, 0) / widths.count(None)
+
+    def _decode(
+        self, footer: IpcFooter, start: int, stop: int, columns: list[str], whole: bool
+    ) -> Iterator[Part]:
+        fields = sorted(footer.layout.index[name] for name in columns)
+        mapped, reader = footer.mapped, None
+        while start < stop:
+            group = int(footer.edges.searchsorted(start, "right")) - 1
+            first, last = int(footer.edges[group]), int(footer.edges[group + 1])
+            key = footer.file.path, group, tuple(fields)
+            batch = None if mapped else self._small.take(key) or self._large.take(key)
+            if batch is None:
+                # Asking a mapped file for some of its fields would copy them.
+                options = pa.ipc.IpcReadOptions(
+                    included_fields=None if mapped else fields, use_threads=False
+                )
+                reader = reader or pa.ipc.open_file(_source(footer.file), options=options)
+                _check_size(footer.file, footer.batches[group])
+                batch = reader.get_batch(group)
+                batch = batch.select(fields) if mapped else batch
+                batch.validate()
+            end = min(stop, last)
+            size = batch.get_total_buffer_size()
+            if not mapped and end < last:
+                (self._small if size <= PIECE_BYTES else self._large).put(key, batch)
+            step = max(int(PIECE_BYTES * len(batch) / max(size, 1)), 1)
+            for at in range(start, end, step):
+                part = batch.slice(at - first, min(step, end - at))
+                part.validate(full=True)  # offsets come straight from the file
+                yield pa.Table.from_batches([part])
+            start = end
+
+
+def _source(file: File, footer: bytes = b"") -> pa.Buffer | pa.NativeFile:
+    if file.storage.local:
+        with pa.memory_map(file.path) as mapped:
+            return mapped.read_buffer()  # the mapping outlives the descriptor
+    remote = RangedFile(file.storage, file.path, file.stamp.size)
+    remote.held = {file.stamp.size - len(footer): footer}
+    return remote.as_arrow()
+
+
+def _check_size(file: File, batch: BatchHeader) -> None:
+    """A compressed buffer starts with its decoded size, which pyarrow allocates unasked."""
+    size = batch.block.body
+    if batch.compressed and file.storage.local:
+        data = np.frombuffer(_source(file), np.uint8)
+        sizes = data[batch.buffer_starts[:, None] + np.arange(8)].view("<i8")
+        size = int(sizes.clip(0).sum(dtype=np.float64))
+    if size > MAX_BATCH_BYTES and (batch.compressed or not file.storage.local):
+        raise SourceError(
+            f"a batch of {file.shown} would decode to {size:,} bytes, and the limit is "
+            f"{MAX_BATCH_BYTES:,}. Write it again in smaller batches, or uncompressed."
+        )

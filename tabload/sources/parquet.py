@@ -1,0 +1,235 @@
+"""Parquet files: polars decodes the plain cases, which it does faster, and pyarrow the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import polars as pl
+import pyarrow as pa
+from pyarrow import types
+
+from tabload.errors import SourceError
+from tabload.sources.convert import frame_from_normal
+from tabload.sources.file import File
+from tabload.sources.files import FileSource, Part
+from tabload.sources.limits import MAX_ROW_BYTES
+from tabload.sources.parquet_cursor import Cursor, check_int96
+from tabload.sources.parquet_footer import ParquetFooter, read_footer
+from tabload.sources.table import PIECE_BYTES, Bounds
+from tabload.sources.threads import Shelf
+from tabload.sources.unify import Layout
+
+# A streamed epoch walks 16 places at once.
+_PARKED = 20
+# Below this, polars' cost per call outweighs its speed.
+_POLARS_MIN_BYTES = 256 << 10
+# polars fetches whole column chunks for any slice of a group, so larger groups need a cursor.
+_POLARS_MAX_GROUP_BYTES = 4 * PIECE_BYTES
+
+
+class ParquetSource(FileSource[ParquetFooter]):
+    """The rows of Parquet files, in groups that are their row groups."""
+
+    def _prepare(self) -> None:
+        self._cursors: Shelf[Cursor] = Shelf(_PARKED)
+        self._scans: Shelf[pl.LazyFrame] = Shelf(_PARKED)
+        self._sound_int96: set[tuple[str, int, str]] = set()
+        self._beyond_polars: set[str] = set()
+        self._bounds: dict[str, Bounds | None] = {}
+
+    def _read_footer(self, file: File) -> ParquetFooter:
+        return read_footer(file, self._layout)
+
+    def _stored_width(self, footer: ParquetFooter, column: str) -> float:
+        count = len(footer.edges) - 1
+        groups = range(0, count, count // 4 + 1)
+        rows = sum(map(footer.group_rows, groups))
+        return sum(footer.decoded_bytes(group, column) for group in groups) / max(rows, 1)
+
+    def _decode(
+        self, footer: ParquetFooter, start: int, stop: int, columns: list[str], whole: bool
+    ) -> Iterator[Part]:
+        widths = [footer.layout.widths[footer.layout.index[name]] for name in columns]
+        fixed = sum(filter(None, widths))
+        varying = [name for name, width in zip(columns, widths, strict=True) if width is None]
+        plain = whole and footer.file.storage.local and self._is_plain(footer, columns)
+        while start < stop:
+            groups, size = self._next_groups(footer, start, stop, fixed, varying)
+            first, last = int(footer.edges[groups.start]), int(footer.edges[groups.stop])
+            end, row_bytes = min(stop, last), max(size / (last - first), 1)
+            if row_bytes > MAX_ROW_BYTES:
+                raise SourceError(
+                    f"a row of {footer.file.shown} would decode to {row_bytes:,.0f} bytes, and the "
+                    f"limit is {MAX_ROW_BYTES:,}. Select fewer columns, or split the values."
+                )
+            if plain and self._suits_polars(footer, groups, size, columns):
+                # Equal steps, so that a group just over a piece leaves no crumb.
+                steps = max(round((end - start) * row_bytes / PIECE_BYTES + 0.25), 1)
+                rows = -((start - end) // steps)
+                frame = self._read_polars(footer, start, rows, columns)
+                if frame is not None:
+                    start += rows
+                    yield frame
+                    del frame
+                    continue
+            yield from self._read_arrow(footer, groups, start, end, columns, row_bytes)
+            start = end
+
+    def _next_groups(
+        self, footer: ParquetFooter, start: int, stop: int, fixed: float, varying: list[str]
+    ) -> tuple[range, float]:
+        """The group at `start` and as many more as fit in a piece, with their decoded size."""
+        first = last = footer.group_of(start)
+        total = 0.0
+        while footer.edges[last] < stop:
+            size = fixed * footer.group_rows(last)
+            size += sum(footer.decoded_bytes(last, name) for name in varying)
+            if last > first and total + size > PIECE_BYTES:
+                break
+            total, last = total + size, last + 1
+        return range(first, last), total
+
+    @cached_property
+    def _plain(self) -> dict[Layout, set[str]]:
+        """The columns that polars reads just as pyarrow does, and that need no widening."""
+        return {
+            layout: {
+                name
+                for name, kind, dtype in zip(
+                    layout.index, layout.stored, layout.dtypes, strict=True
+                )
+                if _is_plain_type(kind) and dtype == self._dtypes.get(name)
+            }
+            for layout in self._layouts.values()
+        }
+
+    def _is_plain(self, footer: ParquetFooter, columns: list[str]) -> bool:
+        return self._plain[footer.layout].issuperset(columns) and not (
+            footer.int96 and footer.int96.intersection(footer.leaves(columns))
+        )
+
+    def _suits_polars(
+        self, footer: ParquetFooter, groups: range, size: float, columns: list[str]
+    ) -> bool:
+        return (
+            max(_POLARS_MIN_BYTES, footer.size) <= size <= _POLARS_MAX_GROUP_BYTES
+            and footer.file.path not in self._beyond_polars
+            and not footer.has_checksums(groups.start, footer.leaves(columns[:1])[0])
+        )
+
+    def _read_polars(
+        self, footer: ParquetFooter, start: int, rows: int, columns: list[str]
+    ) -> pl.DataFrame | None:
+        """The rows, or None if anything is amiss: then pyarrow gives the verdict."""
+        path, index = footer.file.path, footer.layout.index
+        try:
+            scan = self._scans.take(path)
+            if scan is None:
+                scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+                scan.collect_schema()  # makes it keep the parsed footer for later reads
+            self._scans.put(path, scan)
+            chosen = scan.select(pl.nth([index[name] for name in columns]))
+            frame = chosen.slice(start, rows).collect()
+        except (Exception, pl.exceptions.PanicException):
+            frame = None
+        if (
+            frame is not None
+            and frame.height == rows
+            and frame.columns == columns
+            and frame.dtypes == [self._dtypes[name] for name in columns]
+        ):
+            return frame
+        self._beyond_polars.add(path)
+        return None
+
+    def _read_arrow(
+        self,
+        footer: ParquetFooter,
+        groups: range,
+        start: int,
+        stop: int,
+        columns: list[str],
+        row_bytes: float,
+    ) -> Iterator[pa.Table]:
+        path = footer.file.path
+        if footer.int96:
+            for group, name in ((group, name) for group in groups for name in columns):
+                if footer.group_rows(group) and (path, group, name) not in self._sound_int96:
+                    check_int96(footer, group, name)
+                    self._sound_int96.add((path, group, name))
+        key = path, tuple(columns)
+        while start < stop:
+            cursor = self._take_cursor(key, start, int(footer.edges[footer.group_of(start)]))
+            if cursor is None:
+                rest = range(footer.group_of(start), groups.stop)
+                cursor = Cursor(footer, rest, columns, row_bytes)
+            end = min(stop, cursor.end)
+            while start < end:
+                table = cursor.read(start, end)
+                start += len(table)
+                if start == end < cursor.end:
+                    # Before yielding, since the caller need not come back after its last row.
+                    self._cursors.put(key, cursor)
+                yield table
+                del table
+
+    def _take_cursor(self, key: tuple[object, ...], row: int, group_start: int) -> Cursor | None:
+        """A parked cursor that is no further from `row` than a new one would be."""
+
+        def cost(cursor: Cursor) -> int:
+            distance = cursor.distance(row)
+            return distance if distance <= row - group_start else -1
+
+        return self._cursors.take(key, cost)
+
+    def bounds(self, column: str) -> Bounds | None:
+        if column not in self._bounds:
+            self._bounds[column] = super().bounds(column) or self._statistics(column)
+        return self._bounds[column]
+
+    def _statistics(self, column: str) -> Bounds | None:
+        # Floats are left out: statistics skip NaN, which polars orders above everything.
+        kind = self._kinds.get(column)
+        if kind is None or not _is_ordered(kind):
+            return None
+        chunks = []
+        for footer in self._footers:
+            with footer.file.blamed():
+                chunks.append(_file_extremes(footer, column, kind))
+        table = pa.table({column: pa.concat_arrays(chunks)})
+        both = frame_from_normal(table, [self._dtypes[column]]).to_series()
+        return Bounds(both.gather_every(2), both.gather_every(2, offset=1))
+
+
+def _file_extremes(footer: ParquetFooter, column: str, kind: pa.DataType) -> pa.Array:
+    """Each group's least value and then its greatest."""
+    unknown = pa.nulls(2 * (len(footer.edges) - 1), kind)
+    index = footer.layout.index.get(column)
+    if index is None or not len(unknown):
+        return unknown
+    stored = footer.layout.stored[index]
+    # Other types may be stored in another unit than the one that they are read in.
+    if not _is_ordered(stored) or stored != footer.layout.kinds[index]:
+        return unknown
+    values = pa.array([value for pair in footer.extremes(column) for value in pair], stored)
+    try:
+        return values.cast(kind)
+    except pa.ArrowInvalid:
+        return unknown
+
+
+def _is_ordered(kind: pa.DataType) -> bool:
+    return bool(types.is_integer(kind) or types.is_date32(kind) or types.is_timestamp(kind))
+
+
+def _is_plain_type(kind: pa.DataType) -> bool:
+    if types.is_list(kind) or types.is_large_list(kind):
+        return bool(types.is_integer(kind.value_type) or types.is_floating(kind.value_type))
+    return bool(
+        types.is_floating(kind)
+        or _is_ordered(kind)
+        or types.is_boolean(kind)
+        or types.is_string(kind)
+        or types.is_large_string(kind)
+    )

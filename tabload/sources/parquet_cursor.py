@@ -1,0 +1,139 @@
+"""Decoding Parquet with pyarrow, a little at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tabload.errors import SourceError
+from tabload.sources.parquet_footer import ParquetFooter, open_reader
+from tabload.sources.storage import RangedFile
+from tabload.sources.table import PIECE_BYTES
+from tabload.sources.threads import parallel_map
+
+# After a filter, a scan starts up to this many rows before the end of the last one.
+_REWIND_ROWS = 1024
+# Dictionaries hide the size of strings, so a first few rows are decoded to learn it.
+_PROBE_ROWS = 256
+# Remote ranges this close are fetched as one.
+_GAP_BYTES = 8 << 10
+_PER_MILLISECOND = {"ms": 1, "us": 10**3, "ns": 10**6}
+
+
+class Cursor:
+    """A place in a run of row groups, from which reading can go on."""
+
+    def __init__(
+        self, footer: ParquetFooter, groups: range, columns: Sequence[str], row_bytes: float
+    ) -> None:
+        self._footer = footer
+        self._next = int(footer.edges[groups.start])
+        self.end = int(footer.edges[groups.stop])
+        leaves = footer.leaves(columns)
+        small = (self.end - self._next) * row_bytes <= PIECE_BYTES
+        self._reader = _reader(footer, groups, leaves, footer.int96_unit, whole=small)
+        self._batches = self._reader.iter_batches(1, list(groups), leaves, use_threads=False)
+        self._tail: pa.Table | None = None
+        widths, index = footer.layout.widths, footer.layout.index
+        self._varies = any(widths[index[name]] is None for name in columns)
+        self._step = _rows_in_step(row_bytes)
+        if self._varies:
+            self._step = min(self._step, _PROBE_ROWS)
+
+    def distance(self, row: int) -> int:
+        """How many rows lie between here and `row`; negative if it is too far behind."""
+        first = self._next - (0 if self._tail is None else len(self._tail))
+        return max(row - self._next, 0) if first <= row < self.end else -1
+
+    def read(self, start: int, stop: int) -> pa.Table:
+        """At least one row from `start`, and none from `stop` on."""
+        if start < self._next:
+            assert self._tail is not None
+            return self._tail.slice(len(self._tail) - (self._next - start), stop - start)
+        while self._next < start:
+            self._advance(start - self._next)
+        table = self._advance(stop - start)
+        self._tail = None
+        if self._next == stop < self.end:
+            # A copy, since a slice would keep all of the batch alive while the cursor is parked.
+            (batch,) = table.slice(max(len(table) - _REWIND_ROWS, 0)).to_batches()
+            self._tail = pa.Table.from_batches([pa.concat_batches([batch])])
+        return table
+
+    def _advance(self, rows: int) -> pa.Table:
+        self._reader.set_batch_size(min(rows, self._step))
+        batch = next(self._batches, None)
+        if batch is None or not 0 < len(batch) <= rows:
+            raise self._footer.file.corrupt("it holds other rows than its footer counts")
+        if self._varies:
+            batch.validate(full=True)  # polars trusts strings to be UTF-8
+            self._step = _rows_in_step(batch.nbytes / len(batch))
+        self._next += len(batch)
+        return pa.Table.from_batches([batch])
+
+
+def _rows_in_step(row_bytes: float) -> int:
+    return max(int(PIECE_BYTES / 4 / max(row_bytes, 1)), 1)
+
+
+def check_int96(footer: ParquetFooter, group: int, column: str) -> None:
+    """Raises if pyarrow, which says nothing of either, would wrap or cut a timestamp."""
+    unit = footer.int96_unit
+    for leaf in footer.int96.intersection(footer.leaves([column])):
+        units = list({"ms", unit, "ns"})
+        readers = [_reader(footer, range(group, group + 1), [leaf], u, whole=False) for u in units]
+        streams = [r.iter_batches(1 << 16, [group], [leaf], use_threads=False) for r in readers]
+        for batches in zip(*streams, strict=True):
+            read = {
+                u: _instants(b.column(0)).to_numpy() for u, b in zip(units, batches, strict=True)
+            }
+            # Milliseconds never wrap, and nanoseconds are right modulo 2**64.
+            scale = _PER_MILLISECOND[unit]
+            wrapped = read[unit] // scale != read["ms"]
+            if wrapped.any() or (read[unit] * (10**6 // scale) != read["ns"]).any():
+                raise SourceError(
+                    f"column {column!r} of {footer.file.shown} has INT96 timestamps that 64 bits "
+                    f"of {unit} cannot hold exactly. Choose a unit with tl.from_arrow("
+                    "pq.read_table(path, coerce_int96_timestamp_unit=...)), or write the file "
+                    "again with TIMESTAMP_MICROS."
+                )
+
+
+def _instants(array: pa.Array) -> pa.Array:
+    while array.type.num_fields:
+        array = array.flatten()[0] if pa.types.is_struct(array.type) else array.flatten()
+    return array.drop_null().cast(pa.int64())
+
+
+def _reader(
+    footer: ParquetFooter, groups: range, leaves: Sequence[int], unit: str, *, whole: bool
+) -> pq.ParquetReader:
+    """A reader that takes each column chunk `whole`, or else through a small buffer."""
+    file = footer.file
+    if file.storage.local:
+        source, buffer_size = pa.OSFile(file.path), 64 << 10
+    else:
+        remote = RangedFile(file.storage, file.path, file.stamp.size)
+        if whole:
+            spans = _merge([footer.byte_range(group, leaf) for group in groups for leaf in leaves])
+            data = parallel_map(lambda span: file.read(*span), spans, 8)
+            remote.held = {start: block for (start, _), block in zip(spans, data, strict=True)}
+        source, buffer_size = remote.as_arrow(), 1 << 20
+    return open_reader(
+        source,
+        footer.metadata,
+        buffer_size=0 if whole else buffer_size,
+        coerce_int96_timestamp_unit=unit,
+    )
+
+
+def _merge(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        if merged and start - merged[-1][1] <= _GAP_BYTES:
+            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
+        else:
+            merged.append((start, stop))
+    return merged
