@@ -1,0 +1,313 @@
+"""Cache keys that are equal in every process, and differ whenever behaviour may."""
+
+from __future__ import annotations
+
+import copyreg
+import enum
+import functools
+import hashlib
+import random
+import struct
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import torch
+
+from tabload.errors import CacheError
+from tabload.plan.fingerprint_code import (
+    closure,
+    code_parts,
+    contents,
+    library,
+    library_name,
+    references,
+    refuse_opaque,
+    unwrap,
+)
+from tabload.plan.fingerprint_data import Unhashable, expression_parts, series_parts
+
+_ARROW = (pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
+_RANDOM = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+
+
+def fingerprint(value: object, *, lenient: bool = False) -> str:
+    """A hex digest of `value`, with the expressions, code and data that it holds or names.
+
+    Libraries count by name and version. Nothing is unpickled, and no function in `value` is run.
+
+    With `lenient`, for users who version their cache themselves, a callable counts by its code and
+    that of its helpers but not by its state, and what cannot be fingerprinted is left out.
+
+    Raises:
+        CacheError: `value` reaches something that cannot be fingerprinted.
+    """
+    walker = _Walker(lenient)
+    try:
+        walker.feed(value)
+    except Exception as error:
+        culprit = str(error) if isinstance(error, Unhashable) else f"a value ({error!r})"
+        where = f", reached through {' -> '.join(walker.trail[-8:])}" if walker.trail else ""
+        raise CacheError(
+            f"cannot fingerprint {culprit}{where}, so a disk cache could go stale unnoticed. "
+            "Use cache(..., version='1'), and change the version whenever that input changes."
+        ) from error
+    return walker.digest.hexdigest()
+
+
+class _Walker:
+    """Writes an unambiguous description of a value into `digest`."""
+
+    def __init__(self, lenient: bool) -> None:
+        self.digest = hashlib.sha256()
+        self.trail: list[str] = []  # the names that led here, for the error
+        self._lenient = lenient
+        self._code_only = False
+        self._in_library_object = False
+        # Keeps each object alive, so that its id is not reused.
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._visits = 0
+
+    def feed(self, value: Any) -> None:
+        kind = type(value)
+        if self._code_only and not self._is_code(value):
+            return
+        if kind is str:
+            self._write("str", value.encode("utf-8", "surrogatepass"))
+        elif kind is int:
+            self._write("int", hex(value).encode())
+        elif kind is float:
+            self._write("float", struct.pack("<d", value))
+        elif kind in (bytes, bytearray):
+            self._write(kind.__name__, value)
+        elif value is None or value is ... or kind is bool:
+            self._write(repr(value))
+        elif kind in (tuple, list) and set(map(type, value)) <= {str, int, float}:
+            self._write("plain", ascii(value).encode())
+        elif kind in (tuple, list, dict):
+            # Only cycles are tracked: whether equal parts are shared must not matter.
+            if not self._revisit(value):
+                self._write(kind.__name__, b"%d" % len(value))
+                for item in (*value, *value.values()) if kind is dict else value:
+                    self.feed(item)
+                del self._seen[id(value)]
+        elif not self._lenient:
+            self._object(value)
+        else:
+            before = self.digest.copy(), self._code_only
+            try:
+                self._object(value)
+            except Exception:
+                self.digest, self._code_only = before
+
+    def _write(self, tag: str, data: Any = b"") -> None:
+        self.digest.update(b"%s:%d:" % (tag.encode(), len(data)))
+        self.digest.update(data)
+
+    def _all(self, tag: str, parts: Iterable[object]) -> None:
+        self._write(tag)
+        for part in parts:
+            self.feed(part)
+        self._write("end")
+
+    def _named(self, items: Iterable[tuple[str, object]]) -> None:
+        for name, value in items:
+            self.trail.append(name)
+            if not self._lenient and (callable(value) or isinstance(value, Mapping | list)):
+                refuse_opaque(value)
+            if not self._code_only:
+                self.feed(name)
+            self.feed(value)
+            self.trail.pop()
+
+    def _revisit(self, value: object) -> bool:
+        if id(value) in self._seen:
+            self._write("again", b"%d" % self._seen[id(value)][0])
+            return True
+        self._seen[id(value)] = self._visits, value
+        self._visits += 1
+        return False
+
+    @staticmethod
+    def _is_code(value: object) -> bool:
+        code = (types.FunctionType, types.ModuleType, types.MethodType, functools.partial, type)
+        return isinstance(value, code) or unwrap(value) is not None
+
+    def _object(self, value: Any) -> None:
+        if isinstance(value, pl.Expr):
+            tree, objects = expression_parts(value)
+            self._all("expr", [library("polars"), tree])
+            self._named(("an expression", item) for item in objects)
+        elif isinstance(value, pl.Series):
+            self._all("series", [value.name, value.dtype, *series_parts(value)])
+        elif isinstance(value, pl.DataFrame):
+            self._all("frame", [value.height, *value.get_columns()])
+        elif isinstance(value, pl.Enum):
+            self._all("enum", series_parts(value.categories))
+        elif isinstance(value, pl.List | pl.Array):
+            self._all("list", [getattr(value, "shape", None), value.inner])
+        elif isinstance(value, pl.Struct):
+            self._all("struct", [(field.name, field.dtype) for field in value.fields])
+        elif isinstance(value, pl.DataType | np.dtype | pa.DataType):
+            self._all("dtype", [library(type(value).__module__), repr(value)])
+        elif isinstance(value, pl.LazyFrame):
+            raise Unhashable("a LazyFrame, whose sources tabload cannot see")
+        elif isinstance(value, _ARROW):
+            schema = value.type if hasattr(value, "type") else value.schema.types
+            self._all("arrow", [type(value), schema, pl.from_arrow(value)])
+        elif isinstance(value, np.ndarray):
+            self._array(value)
+        elif isinstance(value, torch.Tensor):
+            self._tensor(value)
+        elif isinstance(value, set | frozenset):
+            self._set(value)
+        elif isinstance(value, types.CodeType):
+            self._all("code", code_parts(value))
+        elif isinstance(value, types.MappingProxyType):
+            self._all("mapping", value.items())
+        elif isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
+            self._all("slot", [value.__name__])
+        elif isinstance(value, _RANDOM) and not self._in_library_object:
+            # A fitted estimator keeps the generator that it was fitted with, which is harmless.
+            raise Unhashable("a random generator (random steps belong in the loader's transform=)")
+        elif not self._revisit(value):
+            outer = self._code_only, self._in_library_object
+            self._in_library_object = False
+            self._definition(value)
+            self._code_only, self._in_library_object = outer
+
+    def _array(self, array: np.ndarray[Any, Any]) -> None:
+        self._all("array", [array.dtype, array.shape])
+        if type(array) not in (np.ndarray, np.memmap):
+            self._all("subclass", [type(array), getattr(array, "__dict__", None)])
+        array = np.asarray(array)
+        if array.dtype.names:  # field by field, since the padding holds anything
+            self._all("fields", [array[name] for name in array.dtype.names])
+        elif array.dtype.kind in "OT":
+            self.feed(array.ravel().tolist())
+        elif array.size:
+            self._write("bytes", np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _tensor(self, tensor: torch.Tensor) -> None:
+        self._all("tensor", [type(tensor), str(tensor.dtype), tuple(tensor.shape)])
+        tensor = tensor.detach().cpu()
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_sparse().coalesce()
+            self._all("sparse", [tensor.indices(), tensor.values()])
+        elif tensor.numel():
+            flat = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj()
+            flat = flat.resolve_neg().contiguous().as_strided([flat.numel()], [1])
+            self._array(flat.view(torch.uint8).numpy())
+
+    def _set(self, items: set[object] | frozenset[object]) -> None:
+        outer, known, visits, digests = self.digest, len(self._seen), self._visits, []
+        for item in items:
+            self.digest = hashlib.sha256()
+            self.feed(item)
+            digests.append(self.digest.digest())
+            while len(self._seen) > known:  # so that no digest depends on the order
+                self._seen.popitem()
+            self._visits = visits
+        self.digest = outer
+        self._all("set", [type(items), getattr(items, "__dict__", None), b"".join(sorted(digests))])
+
+    def _definition(self, value: Any) -> None:
+        """Modules, classes, functions and instances: whatever has an identity."""
+        if isinstance(value, types.ModuleType):
+            self._code_only |= self._lenient
+            owner = library(value.__name__)
+            self._named([(value.__name__, owner)] if owner else contents(vars(value)))
+        elif callable(value) and (name := library_name(value)):
+            self._write("library", repr(name).encode())
+        elif (inner := unwrap(value)) is not None:
+            self._all("wrapper", [type(value), *(inner if isinstance(inner, tuple) else [inner])])
+        elif isinstance(value, type):
+            self._class(value)
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, _METHODS):
+            self._write("method", value.__name__.encode())
+            self._code_only |= self._lenient
+            bound = type(value.__self__) if self._lenient else value.__self__
+            self._all("bound", [getattr(value, "__func__", None), bound])
+        else:
+            self._instance(value)
+
+    def _class(self, cls: type) -> None:
+        self._write("class", cls.__name__.encode())
+        owner = library(cls.__module__)
+        # A class that a library builds at run time (`make_dataclass`) is made of the user's parts.
+        if owner and not cls.__flags__ & 1 << 9:  # not a heap type
+            self._write("library", owner.encode())
+            return
+        self._code_only |= self._lenient
+        self._all("bases", [type(cls), *cls.__bases__])
+        self.trail.append(f"class {cls.__name__}")
+        self._named(contents(vars(cls)))
+        self.trail.pop()
+
+    def _function(self, function: types.FunctionType) -> None:
+        # Not `__module__`, which `functools.wraps` copies from another function.
+        owner = library(function.__globals__.get("__name__"))
+        self._write("function", f"{function.__name__} {owner}".encode())
+        outer, self._code_only = self._code_only, False
+        self.feed(function.__code__)
+        self._code_only = outer or (self._lenient and not _is_plumbing(owner))
+        self.trail.append(f"{function.__name__}()")
+        self._named((f"default {i}", v) for i, v in enumerate(function.__defaults__ or ()))
+        self._named((function.__kwdefaults__ or {}).items())
+        self._named(closure(function).items())
+        self._named(contents(vars(function)))
+        if not owner:
+            self._named(references(function))
+        self.trail.pop()
+
+    def _instance(self, value: Any) -> None:
+        cls = type(value)
+        owner = library(cls.__module__)
+        self.feed(cls)
+        if self._lenient and callable(value) and not _is_plumbing(owner):
+            self._code_only = True
+            self.feed(value.func if isinstance(value, functools.partial) else None)
+            return
+        if isinstance(value, enum.Enum):
+            self._all("member", [value.name, value.value])
+            return
+        refuse_opaque(value)
+        self._in_library_object = owner not in (None, library("sys"))
+        self._reduced(value)
+        self._in_library_object = False
+        hooks = (getattr(cls, name) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
+        if any(isinstance(h, types.FunctionType) and not library(h.__module__) for h in hooks):
+            # What the user's class leaves out of its pickle may still decide what it does.
+            self._named(getattr(value, "__dict__", {}).items())
+
+    def _reduced(self, value: Any) -> None:
+        """Describe an instance as pickle would, without pickling it."""
+        cls = type(value)
+        what = f"a {cls.__module__}.{cls.__qualname__}".replace("builtins.", "")
+        try:
+            reducer = copyreg.dispatch_table.get(cls)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception as error:
+            raise Unhashable(what) from error
+        if isinstance(reduced, str):  # a singleton, such as `torch.float32`
+            if callable(value) and not cls.__module__.startswith("typing"):
+                raise Unhashable(f"{what} that wraps unknown code")
+            self._all("singleton", [reduced])
+            return
+        build, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        self._all("built", [build, arguments, *(items or ()), *(pairs or ())])
+        if type(state) is dict and all(type(key) is str for key in state):
+            self._named(state.items())
+        else:
+            self.feed(state)
+
+
+def _is_plumbing(owner: str | None) -> bool:
+    """Whether its callables are part of an expression's meaning, so that their state counts."""
+    return owner is not None and owner.partition(" ")[0] in ("polars", "tabload")
