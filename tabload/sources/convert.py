@@ -55,9 +55,12 @@ def frame_from_normal(table: pa.Table, dtypes: Sequence[pl.DataType]) -> pl.Data
 
 def import_table(table: pa.Table) -> pl.DataFrame:
     """polars' own reading of a table, under the table's own names."""
+    names = table.schema.names
+    if "" in names:  # polars would give that column a name of its own choosing
+        table = table.rename_columns([str(i) for i in range(len(names))])
     frame = pl.from_arrow(table, rechunk=False)
     assert isinstance(frame, pl.DataFrame)
-    frame.columns = table.schema.names  # polars renames a column called ""
+    frame.columns = names
     return frame
 
 

@@ -6,7 +6,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import polars as pl
@@ -40,7 +40,7 @@ class Footer:
 
 
 F = TypeVar("F", bound=Footer)
-Part = pa.Table | pl.DataFrame
+Part: TypeAlias = pa.Table | pl.DataFrame
 
 
 class FileSource(Source, Generic[F]):

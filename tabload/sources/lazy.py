@@ -118,7 +118,7 @@ class LazySource(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         self.address()
-        state = {**self.__dict__, "_rows": self._result(), "_query": None, "_narrowings": {}}
+        state = dict(self.__dict__, _rows=self._result(), _query=None, _narrowings={})
         del state["_lock"]
         return state
 

@@ -25,7 +25,7 @@ _PARKED = 20
 # Below this, polars' cost per call outweighs its speed.
 _POLARS_MIN_BYTES = 256 << 10
 # polars fetches whole column chunks for any slice of a group, so larger groups need a cursor.
-_POLARS_MAX_GROUP_BYTES = 4 * PIECE_BYTES
+_POLARS_MAX_GROUP_BYTES = 6 * PIECE_BYTES
 
 
 class ParquetSource(FileSource[ParquetFooter]):

@@ -32,7 +32,8 @@ class Cursor:
         self._next = int(footer.edges[groups.start])
         self.end = int(footer.edges[groups.stop])
         leaves = footer.leaves(columns)
-        small = (self.end - self._next) * row_bytes <= PIECE_BYTES
+        # Whole chunks save requests, which matter only far away; a parked cursor would keep them.
+        small = not footer.file.storage.local and (self.end - self._next) * row_bytes <= PIECE_BYTES
         self._reader = _reader(footer, groups, leaves, footer.int96_unit, whole=small)
         self._batches = self._reader.iter_batches(1, list(groups), leaves, use_threads=False)
         self._tail: pa.Table | None = None
@@ -53,13 +54,11 @@ class Cursor:
             assert self._tail is not None
             return self._tail.slice(len(self._tail) - (self._next - start), stop - start)
         while self._next < start:
+            self._tail = None
             self._advance(start - self._next)
         table = self._advance(stop - start)
-        self._tail = None
-        if self._next == stop < self.end:
-            # A copy, since a slice would keep all of the batch alive while the cursor is parked.
-            (batch,) = table.slice(max(len(table) - _REWIND_ROWS, 0)).to_batches()
-            self._tail = pa.Table.from_batches([pa.concat_batches([batch])])
+        near_stop = stop < self.end and stop - self._next < _REWIND_ROWS
+        self._tail = _last_rows(self._tail, table) if near_stop else None
         return table
 
     def _advance(self, rows: int) -> pa.Table:
@@ -72,6 +71,14 @@ class Cursor:
             self._step = _rows_in_step(batch.nbytes / len(batch))
         self._next += len(batch)
         return pa.Table.from_batches([batch])
+
+
+def _last_rows(earlier: pa.Table | None, table: pa.Table) -> pa.Table:
+    """A copy, since a slice would keep a whole batch alive while its cursor is parked."""
+    rows = min(_REWIND_ROWS, _rows_in_step(table.nbytes / len(table)))
+    both = table if earlier is None else pa.concat_tables([earlier, table])
+    batches = both.slice(max(len(both) - rows, 0)).to_batches()
+    return pa.Table.from_batches([pa.concat_batches(batches)])
 
 
 def _rows_in_step(row_bytes: float) -> int:
@@ -113,7 +120,7 @@ def _reader(
     """A reader that takes each column chunk `whole`, or else through a small buffer."""
     file = footer.file
     if file.storage.local:
-        source, buffer_size = pa.OSFile(file.path), 64 << 10
+        source, buffer_size = pa.OSFile(file.path), 32 << 10
     else:
         remote = RangedFile(file.storage, file.path, file.stamp.size)
         if whole:

@@ -119,7 +119,7 @@ def _search(storage: Storage, root: str, pattern: list[str]) -> set[str]:
             return files
         level = below
     raise SourceError(
-        f"{storage.show(root)} has folders more than {_MAX_DEPTH} deep. Look for a link to a parent."
+        f"{storage.show(root)} has folders more than {_MAX_DEPTH} deep. Do its links form a loop?"
     )
 
 

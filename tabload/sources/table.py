@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +25,23 @@ class Bounds:
     constant: bool = False  # every row of a group equals `low`, null included: a partition key
 
 
+@dataclass(frozen=True)
+class Note:
+    """What a column carries beyond its type."""
+
+    arrow: bool = False  # delivered as Arrow, untouched
+    stacked: tuple[str, ...] = ()  # the names of the columns that were stacked into it
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a table's values already lie: some rows and columns of a cache."""
+
+    table: Table
+    columns: Mapping[str, str]  # our name: its name
+    rows: Rows | None = None
+
+
 class Table(ABC):
     """Rows in a fixed order, divided into groups that decode independently. Thread-safe."""
 
@@ -44,7 +61,9 @@ class Table(ABC):
         """Rows `start` to `stop` in order, as non-empty frames of at most about `PIECE_BYTES`.
 
         Frames have exactly `columns`, in that order; with no columns they still have a height.
-        Only the groups in the range are decoded.
+        Only the groups in the range are decoded. A stack may still be loose: a Struct of its
+        columns where the schema says Array, so that a store can transpose it just once. Even an
+        empty range does any whole-table work that these columns need.
         """
 
     @abstractmethod
@@ -60,6 +79,34 @@ class Table(ABC):
 
     def __len__(self) -> int:
         return int(self.edges()[-1])
+
+    @property
+    def notes(self) -> Mapping[str, Note]:
+        return {}
+
+    @property
+    def cached(self) -> bool:
+        """Whether the rows come from a cache, so that `take` is cheap."""
+        return False
+
+    def origin(self) -> Origin | None:
+        return None
+
+    def take(self, rows: Rows, columns: Sequence[str]) -> pl.DataFrame:
+        """One or more rows, in the order given, decoding only the groups that they touch."""
+        wanted, places = np.unique(rows, return_inverse=True)
+        groups = np.searchsorted(self.edges(), wanted, "right")
+        pieces = []
+        for run in np.split(wanted, np.flatnonzero(np.diff(groups)) + 1):
+            at = int(run[0])
+            for frame in self.scan(at, int(run[-1]) + 1, columns):
+                first, last = np.searchsorted(run, [at, at + frame.height])
+                pieces.append(gather_frame(frame, run[first:last] - at))
+                at += frame.height
+        return gather_frame(pl.concat(pieces), places)
+
+    def release(self) -> None:  # noqa: B027
+        """Drop results that were kept for speed; a cache now holds what came of them."""
 
     def bounds(self, column: str) -> Bounds | None:
         """What is known about a column's values without reading them."""
@@ -87,3 +134,7 @@ class Source(Table):
     @abstractmethod
     def address(self) -> str:
         """What the source is, whatever its state: the key when the user gives a `version`."""
+
+
+def gather_frame(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
+    return frame[rows] if frame.width else pl.DataFrame(height=len(rows))

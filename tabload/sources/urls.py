@@ -88,7 +88,7 @@ class Resolver:
             options = s3_options(self._options)
             if options is not None:
                 if not options.keys() & {"region", "endpoint_override"}:
-                    options["region"] = arrow_fs.resolve_s3_region(bucket)
+                    options["region"] = _bucket_region(bucket)
                 return ArrowStorage(arrow_fs.S3FileSystem(**options), prefix)
         elif scheme in ("gs", "gcs") and not self._options:
             return ArrowStorage(arrow_fs.GcsFileSystem(), prefix)
@@ -124,6 +124,16 @@ def s3_options(given: Mapping[str, Any]) -> dict[str, Any] | None:
         for value in filter(None, map(os.environ.get, variables)):
             options.setdefault(name, value)
     return options
+
+
+def _bucket_region(bucket: str) -> str:
+    try:
+        return str(arrow_fs.resolve_s3_region(bucket))
+    except (OSError, ValueError) as error:
+        raise SourceError(
+            f"cannot find the region of s3://{bucket}: {error}. Check the bucket's name, or give "
+            '"region" or "endpoint_url" in storage_options.'
+        ) from error
 
 
 def _protocols(filesystem: Any) -> tuple[str, ...]:

@@ -1,0 +1,86 @@
+"""Reading a whole table, on all cores."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tabload.forking import require_polars
+from tabload.machine import available_bytes, usable_cores
+from tabload.sources.table import PIECE_BYTES, Table
+
+_SMALLEST_RUN_BYTES = 8 << 20
+
+
+def prepare(table: Table, columns: Sequence[str]) -> None:
+    """Do any whole-table work now, on the calling thread, where Ctrl-C can stop it."""
+    require_polars()
+    len(table)
+    for _ in table.scan(0, 0, columns):
+        pass
+
+
+def sweep(
+    table: Table,
+    columns: Sequence[str],
+    visit: Callable[[int, pl.DataFrame], None],
+    groups: NDArray[np.bool_] | None = None,
+) -> None:
+    """Call `visit(first_row, frame)` for all rows (of `groups`), from threads, in any order."""
+    prepare(table, columns)
+    pending, taking, stopped = _runs(table, columns, groups), threading.Lock(), threading.Event()
+
+    def work() -> None:
+        while not stopped.is_set():
+            with taking:
+                row, stop = next(pending, (0, 0))
+            if row == stop:
+                return
+            for frame in table.scan(row, stop, columns):
+                visit(row, frame)
+                row += frame.height
+                if stopped.is_set():
+                    return
+
+    # One more than the cores, since a thread idles while polars decodes for it.
+    count = max(min(usable_cores() + 1, 12, available_bytes() // (8 * PIECE_BYTES)), 1)
+    with ThreadPoolExecutor(count, "tabload-sweep") as threads:
+        try:
+            futures = [threads.submit(work) for _ in range(count)]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        finally:
+            stopped.set()
+
+
+def stream(table: Table, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+    """Every row in order, with the next piece being read meanwhile."""
+    prepare(table, columns)
+    frames = table.scan(0, len(table), columns)
+    with ThreadPoolExecutor(1, "tabload-sweep") as thread:
+        coming = thread.submit(next, frames, None)
+        while (frame := coming.result()) is not None:
+            coming = thread.submit(next, frames, None)
+            yield frame
+
+
+def _runs(
+    table: Table, columns: Sequence[str], groups: NDArray[np.bool_] | None
+) -> Iterator[tuple[int, int]]:
+    """Ranges of whole groups, small ones merged, since each scan has a fixed cost."""
+    edges = table.edges().tolist()
+    enough = _SMALLEST_RUN_BYTES / max(table.row_bytes(columns), 8)
+    start = 0
+    for group, stop in enumerate(edges[1:]):
+        if groups is not None and not groups[group]:
+            if start < edges[group]:
+                yield start, edges[group]
+            start = stop
+        elif stop - start >= enough:
+            yield start, stop
+            start = stop
+    if start < edges[-1]:
+        yield start, edges[-1]
