@@ -200,6 +200,15 @@ def test_a_function_met_again_is_told_from_its_neighbour():
     assert fingerprint([(f,), g, f]) != fingerprint([(f,), g, g])
 
 
+def test_running_an_expression_does_not_change_its_key():
+    expr = pl.col("a").map_batches(lambda values: values + 1)
+    before = fingerprint(expr)
+    pl.DataFrame({"a": [1]}).select(expr)
+    assert fingerprint(expr) == before
+    typed = (pl.col("a").map_batches(abs, dtype) for dtype in (pl.Int8, pl.Int16, None))
+    assert len(set(map(fingerprint, typed))) == 3
+
+
 def test_layout_does_not_count():
     words = ["a string too long to be inlined", None, "b"]
     whole = pl.Series(words)

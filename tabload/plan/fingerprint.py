@@ -70,6 +70,7 @@ class _Walker:
         self._in_library_object = False
         # Keeps each object alive, so that its id is not reused.
         self._seen: dict[int, tuple[int, object]] = {}
+        self._series: dict[int, tuple[bytes, object]] = {}
         self._visits = 0
 
     def feed(self, value: Any) -> None:
@@ -140,10 +141,13 @@ class _Walker:
     def _object(self, value: Any) -> None:
         if isinstance(value, pl.Expr):
             tree, objects = expression_parts(value)
-            self._all("expr", [library("polars"), tree])
-            self._named(("an expression", item) for item in objects)
+            # Apart, because expressions that share an object no longer do once pickled.
+            self._all("expr", [library("polars"), tree, *map(self._apart, objects)])
         elif isinstance(value, pl.Series):
-            self._all("series", [value.name, value.dtype, *series_parts(value)])
+            if id(value) not in self._series:  # one vocabulary may serve many columns
+                parts = (value.name, value.dtype, *series_parts(value))
+                self._series[id(value)] = self._apart(parts), value
+            self._write("series", self._series[id(value)][0])
         elif isinstance(value, pl.DataFrame):
             self._all("frame", [value.height, *value.get_columns()])
         elif isinstance(value, pl.Enum):
@@ -164,7 +168,8 @@ class _Walker:
         elif isinstance(value, torch.Tensor):
             self._tensor(value)
         elif isinstance(value, set | frozenset):
-            self._set(value)
+            members = b"".join(sorted(map(self._apart, value)))
+            self._all("set", [type(value), getattr(value, "__dict__", None), members])
         elif isinstance(value, types.CodeType):
             self._all("code", code_parts(value))
         elif isinstance(value, types.MappingProxyType):
@@ -203,17 +208,15 @@ class _Walker:
             flat = flat.resolve_neg().contiguous().as_strided([flat.numel()], [1])
             self._array(flat.view(torch.uint8).numpy())
 
-    def _set(self, items: set[object] | frozenset[object]) -> None:
-        outer, known, visits, digests = self.digest, len(self._seen), self._visits, []
-        for item in items:
-            self.digest = hashlib.sha256()
-            self.feed(item)
-            digests.append(self.digest.digest())
-            while len(self._seen) > known:  # so that no digest depends on the order
-                self._seen.popitem()
-            self._visits = visits
-        self.digest = outer
-        self._all("set", [type(items), getattr(items, "__dict__", None), b"".join(sorted(digests))])
+    def _apart(self, value: object) -> bytes:
+        """The digest of `value` alone, leaving no mark on how later values are described."""
+        outer, known, visits = self.digest, len(self._seen), self._visits
+        self.digest = hashlib.sha256()
+        self.feed(value)
+        while len(self._seen) > known:
+            self._seen.popitem()
+        own, self.digest, self._visits = self.digest.digest(), outer, visits
+        return own
 
     def _definition(self, value: Any) -> None:
         """Modules, classes, functions and instances: whatever has an identity."""

@@ -53,7 +53,7 @@ def series_parts(series: pl.Series) -> Iterator[object]:
 
 def expression_parts(expr: pl.Expr) -> tuple[object, list[object]]:
     """The expression as plain data and Series, and the live Python objects inside it."""
-    blob, objects = _serialize(expr)
+    blob, objects = serialize(expr)
     if not _capture_works() and (b"PLPYFN" in blob or b"\xcc\x80" in blob):
         raise Unhashable("a Python function inside an expression, with this version of polars")
     try:
@@ -65,7 +65,7 @@ def expression_parts(expr: pl.Expr) -> tuple[object, list[object]]:
 _CAPTURING = threading.Lock()
 
 
-def _serialize(expr: pl.Expr) -> tuple[bytes, list[object]]:
+def serialize(expr: pl.Expr) -> tuple[bytes, list[object]]:
     """Serialise `expr`, taking out the Python objects that polars would pickle.
 
     A pickle holds a function's name or its line numbers, and neither will do. polars has no way to
@@ -94,7 +94,7 @@ def _serialize(expr: pl.Expr) -> tuple[bytes, list[object]]:
 @functools.cache
 def _capture_works() -> bool:
     """Whether this polars still pickles in that way. If not, refuse rather than go stale."""
-    _, objects = _serialize(pl.col("a").map_batches(abs).name.map(str.upper))
+    _, objects = serialize(pl.col("a").map_batches(abs).name.map(str.upper))
     return len(objects) == 2
 
 
@@ -169,6 +169,10 @@ class _Reader:
             return "value", str(data, "utf-8")
         if size > 16 and data[:4] == _END_OF_IPC[:4] and data[-8:] == _END_OF_IPC:
             return "value", pl.read_ipc_stream(bytes(data)).to_series()
+        if bytes(data[:6]) == b"PLPYFN":
+            # A function's second setting is its output type, which polars notes at first use.
+            declared, _, *settings = _Reader(bytes(data[6:])).read()
+            return "value", [declared, *settings]
         return "value", bytes(data)
 
     def _take(self, size: int) -> memoryview:
