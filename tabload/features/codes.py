@@ -1,0 +1,147 @@
+"""Turn columns of strings or integers, and lists of them, into int64 codes."""
+
+from __future__ import annotations
+
+import threading
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tabload.errors import SchemaError
+from tabload.features.feature import Json, Transform
+from tabload.features.index import Index
+from tabload.hashing import stable_hash
+
+NULL, UNSEEN = 1, 2  # and 0 is left for padding
+
+
+def key_type(name: str, dtype: pl.DataType) -> type[pl.DataType]:
+    """The type in which the values of this column, or of its lists, are compared."""
+    inner = dtype
+    while isinstance(inner, pl.List | pl.Array):
+        inner = cast(pl.DataType, inner.inner)
+    if inner in (pl.String, pl.Categorical, pl.Enum):
+        return pl.String
+    if inner in (pl.Null, pl.UInt64, pl.Int128, pl.UInt128):
+        return inner.base_type()
+    if inner.is_integer() or inner == pl.Boolean:
+        return pl.Int64
+    raise SchemaError(
+        f"column {name!r} ({dtype}) holds neither strings nor integers. Cast it, or use "
+        "QuantileBuckets for measurements."
+    )
+
+
+def _coded_type(dtype: Any) -> pl.DataType:
+    if isinstance(dtype, pl.Array):
+        return pl.Array(_coded_type(dtype.inner), dtype.size)
+    return pl.List(_coded_type(dtype.inner)) if isinstance(dtype, pl.List) else pl.Int64()
+
+
+def integer_type(lowest: int, highest: int) -> type[pl.DataType]:
+    """Decided by the values, so that a vocabulary is the same after saving and loading."""
+    if lowest >= -(2**63) and highest < 2**63:
+        return pl.Int64
+    if lowest >= 0 and highest < 2**64:
+        return pl.UInt64
+    return pl.Int128 if highest < 2**127 else pl.UInt128
+
+
+def elements(lists: pl.Series) -> pl.Series:
+    return lists.explode(empty_as_null=False, keep_nulls=False)
+
+
+class _Coder(Transform):
+    """Codes the values of a column, keeping the shape of its lists."""
+
+    def expr(self, source: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+        key_type(source.meta.output_name(), dtype)
+        return source.map_batches(self, _coded_type(dtype), is_elementwise=True)
+
+    @abstractmethod
+    def _codes(self, keys: pl.Series) -> NDArray[np.int64]:
+        """Codes for a flat column without nulls."""
+
+    def __call__(self, values: pl.Series) -> pl.Series:
+        # Unnamed, since a Series looks itself up by name, and that may read as a pattern.
+        return self._apply(values.alias("")).alias(values.name)
+
+    def _apply(self, values: pl.Series) -> pl.Series:
+        if isinstance(values.dtype, pl.Array):
+            return self._apply(values.arr.to_list()).list.to_array(values.dtype.size)
+        if isinstance(values.dtype, pl.List):
+            offsets = np.zeros(len(values) + 1, np.int64)
+            np.cumsum(values.list.len().fill_null(0).to_numpy(), out=offsets[1:], dtype=np.int64)
+            inner = self._apply(elements(values)).rechunk().to_arrow()
+            nulls = values.is_null().rechunk().to_arrow() if values.has_nulls() else None
+            return pl.Series("", pa.LargeListArray.from_arrays(offsets, inner, mask=nulls))
+        has_keys = values.dtype != pl.Null
+        if has_keys and not values.has_nulls():
+            return pl.Series("", self._codes(values))
+        codes = np.full(len(values), NULL, np.int64)
+        if has_keys:
+            codes[values.is_not_null().to_numpy()] = self._codes(values.drop_nulls())
+        return pl.Series("", codes)
+
+
+@dataclass(frozen=True)
+class Hash(_Coder):
+    cardinality: int
+    seed: int
+
+    def _codes(self, keys: pl.Series) -> NDArray[np.int64]:
+        buckets = stable_hash(keys, self.seed) % np.uint64(self.cardinality - NULL - 1)
+        return buckets.astype(np.int64) + (NULL + 1)
+
+    def state(self) -> Json:
+        return {}
+
+    def update(self, values: pl.Series) -> None:
+        pass
+
+    def finish(self) -> Transform:
+        return self
+
+
+class Lookup(_Coder):
+    def __init__(self, values: pl.Series) -> None:
+        self.values = values
+        self._index: Index | None = None
+        self._building = threading.Lock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Lookup, (self.values,)  # each process builds its own index, at first use
+
+    def expr(self, source: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+        name, holds_text = source.meta.output_name(), self.values.dtype == pl.String
+        given = key_type(name, dtype)
+        if len(self.values) and given != pl.Null and holds_text != (given == pl.String):
+            raise SchemaError(
+                f"column {name!r} is {dtype}, but its vocabulary holds "
+                f"{'strings' if holds_text else 'integers'}. Cast it to the type that was fitted."
+            )
+        return super().expr(source, dtype)
+
+    def state(self) -> Json:
+        return {"values": self.values.to_list()}
+
+    def _codes(self, keys: pl.Series) -> NDArray[np.int64]:
+        codes = np.full(len(keys), UNSEEN, np.int64)
+        if self.values.is_empty():
+            return codes
+        keys = keys.cast(self.values.dtype, strict=False)
+        if keys.has_nulls():  # integers beyond the type of the vocabulary
+            codes[keys.is_not_null().to_numpy()] += self._find(keys.drop_nulls()) + 1
+        else:
+            codes += self._find(keys) + 1
+        return codes
+
+    def _find(self, keys: pl.Series) -> NDArray[np.int32]:
+        with self._building:
+            index = self._index = self._index or Index(self.values)
+        return index.find(keys)

@@ -1,0 +1,89 @@
+"""Fitted features as versioned JSON, which holds numbers and names but never code."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tabload.errors import StateError
+from tabload.features.categorical import HashBuckets, Vocabulary
+from tabload.features.feature import Feature, Json, column
+from tabload.features.numeric import QuantileBuckets, Standardize
+
+_FORMAT = "tabload.features"
+_VERSION = 1
+_KINDS: dict[str, Any] = {
+    "standardize": Standardize,
+    "quantile_buckets": QuantileBuckets,
+    "vocabulary": Vocabulary,
+    "hash_buckets": HashBuckets,
+}
+
+
+def write(features: Mapping[str, Feature], path: Path) -> None:
+    described = {name: _describe(feature) for name, feature in features.items()}
+    text = json.dumps({"format": _FORMAT, "version": _VERSION, "features": described})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("x", encoding="ascii") as file:
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: Path) -> dict[str, Feature]:
+    remedy = "Fit the features and save them again."
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise StateError(f"{path} is not valid JSON ({error}). {remedy}") from error
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise StateError(f"{path} was not written by Features.save. {remedy}")
+    if document.get("version") != _VERSION:
+        raise StateError(
+            f"{path} has format version {document.get('version')!r}, and this tabload reads "
+            f"version {_VERSION}. Upgrade tabload."
+        )
+    features, where = {}, "its list of features"
+    try:
+        for name, described in document["features"].items():
+            where = f"feature {name!r}"
+            features[name] = _restore(described)
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        raise StateError(f"{path} is damaged in {where} ({error!r}). {remedy}") from error
+    return features
+
+
+def _describe(feature: Feature) -> Json:
+    transforms = list(feature._fitted().values())
+    return {
+        "kind": next(name for name, kind in _KINDS.items() if isinstance(feature, kind)),
+        "options": feature._options(),
+        "columns": feature.columns,
+        "computed": feature._computed,
+        "states": [t.state() for t in (transforms[:1] if feature._shared else transforms)],
+    }
+
+
+def _restore(described: Json) -> Feature:
+    names, computed, options = described["columns"], described["computed"], described["options"]
+    if not isinstance(names, list) or len(set(names)) < len(names) or set(computed) - set(names):
+        raise ValueError("columns must be distinct names")
+    if "dtype" in options:
+        options["dtype"] = {"Float32": pl.Float32, "Float64": pl.Float64}[options["dtype"]]
+    feature: Feature = _KINDS[described["kind"]](*names, **options)
+    transforms = [feature._restore(state) for state in described["states"]]
+    if feature._shared:
+        transforms *= len(names)
+    inputs = None if computed else [column(name) for name in names]
+    return feature._with(dict(zip(names, transforms, strict=True)), inputs, computed)

@@ -1,0 +1,103 @@
+import numpy as np
+import polars as pl
+import polars.selectors as cs
+import pytest
+from sklearn.preprocessing import KBinsDiscretizer, StandardScaler
+
+from tabload.errors import SchemaError
+from tabload.features import Features, QuantileBuckets, Standardize
+from tabload.features.numeric import _Moments, _Sketch
+
+INF, NAN = float("inf"), float("nan")
+
+
+def fit(frame, feature):
+    return Features.fit(frame, f=feature)["f"]
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_standardize_agrees_with_scikit_learn(computed):
+    rng = np.random.default_rng(0)
+    frame = pl.DataFrame(
+        {
+            "far": 1e6 + rng.normal(size=50_000),
+            "ints": pl.Series(rng.integers(0, 99, 50_000)).scatter([3, 7], None),
+            "flag": rng.random(50_000) < 0.1,
+            "constant": 0.1,
+        }
+    )
+    inputs = pl.all().cast(pl.Float64).sqrt() if computed else cs.all()
+    feature = fit(frame, Standardize(inputs, dtype=pl.Float64))
+    expected = StandardScaler().fit_transform(frame.select(inputs).to_numpy())
+    got = frame.reverse()[:, ::-1].select(feature.exprs()).select(frame.columns).reverse()
+    np.testing.assert_allclose(got.to_numpy(), expected, atol=1e-7)
+    assert feature.scales["constant"] == 1
+
+
+def test_standardize_leaves_out_what_is_not_finite():
+    frame = pl.DataFrame({"a": [1.0, 3.0, None, NAN, -INF], "none": None})
+    got = frame.select(fit(frame, Standardize("a", "none")).exprs())
+    assert got.schema == {"a": pl.Float32, "none": pl.Float32}
+    assert got["a"].equals(pl.Series([-1, 1, None, NAN, -INF], dtype=pl.Float32))
+    filled = frame.select(fit(frame, Standardize("a", "none", fill=0)).exprs())
+    assert filled.schema == got.schema
+    assert filled.to_dict(as_series=False) == {"a": [-1, 1, 0, 0, 0], "none": [0] * 5}
+
+
+@pytest.mark.parametrize(("rows", "buckets"), [(10, 3), (1000, 10), (1003, 7), (1 << 19, 16)])
+def test_quantile_buckets_agree_with_scikit_learn(rows, buckets):
+    rng = np.random.default_rng(rows)
+    frame = pl.DataFrame({"a": rng.lognormal(size=rows), "b": rng.integers(0, 5000, rows)})
+    feature = fit(frame, QuantileBuckets(pl.all(), buckets=buckets))
+    theirs = KBinsDiscretizer(
+        buckets, encode="ordinal", quantile_method="averaged_inverted_cdf", subsample=None
+    )
+    expected = theirs.fit_transform(frame.to_numpy())
+    np.testing.assert_array_equal(frame.select(feature.exprs()).to_numpy(), expected)
+    np.testing.assert_allclose(feature.edges["a"], theirs.bin_edges_[0][1:-1])
+
+
+def test_quantile_buckets_of_awkward_columns():
+    frame = pl.DataFrame(
+        {
+            "gaps": [1.0, 2.0, None, NAN, INF, -INF],
+            "flag": [0, 0, 0, 0, 1, 1],
+            "constant": 7,
+            "none": None,
+        }
+    )
+    feature = fit(frame, QuantileBuckets(pl.all(), buckets=4))
+    assert frame.select(feature.exprs()).to_dict(as_series=False) == {
+        "gaps": [0, 2, 3, 3, 2, 0],
+        "flag": [0, 0, 0, 0, 1, 1],
+        "constant": [0] * 6,
+        "none": [1] * 6,
+    }
+    assert feature.cardinalities == {"gaps": 4, "flag": 3, "constant": 2, "none": 2}
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_long_columns_keep_the_error_bound_whatever_the_chunks(shuffled):
+    rows = 2_700_000
+    values = pl.Series(np.random.default_rng(0).permutation(rows) if shuffled else np.arange(rows))
+
+    def learn(learner, size):
+        for start in range(0, rows, size):
+            learner.update(values[start : start + size])
+        return learner.finish()
+
+    cuts = learn(_Sketch(100), rows)
+    assert cuts == learn(_Sketch(100), 77_777)
+    np.testing.assert_allclose(np.array(cuts.edges) / rows, np.arange(1, 100) / 100, atol=2e-4)
+    feature = Standardize("a")
+    assert learn(_Moments("a", feature), rows) == learn(_Moments("a", feature), 77_777)
+
+
+def test_unsuitable_columns_are_named():
+    frame = pl.DataFrame({"a": [1.0], "text": ["x"], "huge": [1e300]})
+    with pytest.raises(SchemaError, match=r"'text' \(String\)"):
+        fit(frame, Standardize("text"))
+    with pytest.raises(SchemaError, match=r"'text' \(String\)"):
+        frame.select(fit(frame, QuantileBuckets("a", buckets=2)).exprs("text"))
+    with pytest.raises(SchemaError, match="'huge' overflows"):
+        fit(pl.DataFrame({"huge": [1e300, -1e300]}), Standardize("huge"))
