@@ -45,7 +45,7 @@ class ParquetSource(FileSource[ParquetFooter]):
         count = len(footer.edges) - 1
         groups = range(0, count, count // 4 + 1)
         rows = sum(map(footer.group_rows, groups))
-        return sum(footer.decoded_bytes(group, column) for group in groups) / max(rows, 1)
+        return sum(footer.decoded_bytes(group, [column]) for group in groups) / max(rows, 1)
 
     def _decode(
         self, footer: ParquetFooter, start: int, stop: int, columns: list[str], whole: bool
@@ -84,7 +84,7 @@ class ParquetSource(FileSource[ParquetFooter]):
         total = 0.0
         while footer.edges[last] < stop:
             size = fixed * footer.group_rows(last)
-            size += sum(footer.decoded_bytes(last, name) for name in varying)
+            size += footer.decoded_bytes(last, varying) if varying else 0
             if last > first and total + size > PIECE_BYTES:
                 break
             total, last = total + size, last + 1
@@ -163,7 +163,7 @@ class ParquetSource(FileSource[ParquetFooter]):
             cursor = self._take_cursor(key, start, int(footer.edges[footer.group_of(start)]))
             if cursor is None:
                 rest = range(footer.group_of(start), groups.stop)
-                cursor = Cursor(footer, rest, columns, row_bytes)
+                cursor = Cursor(footer, rest, columns, row_bytes, stop)
             end = min(stop, cursor.end)
             while start < end:
                 table = cursor.read(start, end)

@@ -26,15 +26,21 @@ class Cursor:
     """A place in a run of row groups, from which reading can go on."""
 
     def __init__(
-        self, footer: ParquetFooter, groups: range, columns: Sequence[str], row_bytes: float
+        self,
+        footer: ParquetFooter,
+        groups: range,
+        columns: Sequence[str],
+        row_bytes: float,
+        stop: int,
     ) -> None:
         self._footer = footer
         self._next = int(footer.edges[groups.start])
         self.end = int(footer.edges[groups.stop])
         leaves = footer.leaves(columns)
-        # Whole chunks save requests, which matter only far away; a parked cursor would keep them.
-        small = not footer.file.storage.local and (self.end - self._next) * row_bytes <= PIECE_BYTES
-        self._reader = _reader(footer, groups, leaves, footer.int96_unit, whole=small)
+        # A parked cursor keeps its whole chunks, which is worth it only to save remote requests.
+        small = (self.end - self._next) * row_bytes <= PIECE_BYTES
+        whole = small and (stop >= self.end or not footer.file.storage.local)
+        self._reader = _reader(footer, groups, leaves, footer.int96_unit, whole=whole)
         self._batches = self._reader.iter_batches(1, list(groups), leaves, use_threads=False)
         self._tail: pa.Table | None = None
         widths, index = footer.layout.widths, footer.layout.index
@@ -120,11 +126,11 @@ def _reader(
     """A reader that takes each column chunk `whole`, or else through a small buffer."""
     file = footer.file
     if file.storage.local:
-        source, buffer_size = pa.OSFile(file.path), 32 << 10
+        source, buffer_size = pa.OSFile(file.path), 64 << 10
     else:
         remote = RangedFile(file.storage, file.path, file.stamp.size)
         if whole:
-            spans = _merge([footer.byte_range(group, leaf) for group in groups for leaf in leaves])
+            spans = _merge(footer.byte_ranges(groups, leaves))
             data = parallel_map(lambda span: file.read(*span), spans, 8)
             remote.held = {start: block for (start, _), block in zip(spans, data, strict=True)}
         source, buffer_size = remote.as_arrow(), 1 << 20

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tabload.errors import SourceError
 from tabload.sources.file import File
 from tabload.sources.files import Footer
 from tabload.sources.limits import MAX_GROUP_BYTES, MAX_GROUP_ROWS
+from tabload.sources.storage import RangedFile
 from tabload.sources.unify import Layout, leaf_types
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
@@ -30,6 +31,8 @@ class ParquetFooter(Footer):
     int96_unit: str
     #: Whether pages carry checksums; None until a read has looked.
     checksums: bool | None = None
+    #: The (group, flat column) pairs whose metadata pyarrow has accepted.
+    sound: set[tuple[int, int]] = field(default_factory=set)
 
     def leaves(self, columns: Iterable[str]) -> list[int]:
         ranges, index = self.layout.leaves, self.layout.index
@@ -41,20 +44,27 @@ class ParquetFooter(Footer):
     def group_rows(self, group: int) -> int:
         return int(self.edges[group + 1] - self.edges[group])
 
-    def decoded_bytes(self, group: int, column: str) -> int:
-        """About how large one column of a group is once decoded."""
-        chunks = map(self.metadata.row_group(group).column, self.leaves([column]))
-        return 8 * self.group_rows(group) + sum(map(_decoded_bytes, chunks))
+    def decoded_bytes(self, group: int, columns: Sequence[str]) -> int:
+        """About how large some columns of a group are once decoded."""
+        leaves = self.leaves(columns)
+        size = 8 * len(columns) * self.group_rows(group)
+        for leaf, chunk in zip(leaves, self._chunks([group], leaves), strict=False):
+            width = _VALUE_BYTES.get(chunk.physical_type)
+            size += chunk.num_values * width if width else self._text_bytes(leaf, chunk)
+        return size
 
-    def byte_range(self, group: int, leaf: int) -> tuple[int, int]:
-        chunk = self.metadata.row_group(group).column(leaf)
-        # Writers leave either offset at 0 when there is no such page.
-        start = min(filter(None, (chunk.data_page_offset, chunk.dictionary_page_offset)), default=0)
-        return start, start + chunk.total_compressed_size
+    def byte_ranges(self, groups: Sequence[int], leaves: Sequence[int]) -> list[tuple[int, int]]:
+        ranges = []
+        for chunk in self._chunks(groups, leaves):
+            # Writers leave either offset at 0 when there is no such page.
+            offsets = filter(None, (chunk.data_page_offset, chunk.dictionary_page_offset))
+            start = min(offsets, default=0)
+            ranges.append((start, start + chunk.total_compressed_size))
+        return ranges
 
     def has_checksums(self, group: int, leaf: int) -> bool:
         if self.checksums is None:
-            start, _ = self.byte_range(group, leaf)
+            ((start, _),) = self.byte_ranges([group], [leaf])
             self.checksums = _header_has_checksum(self.file.read(start, start + 32))
         return self.checksums
 
@@ -63,16 +73,46 @@ class ParquetFooter(Footer):
         (leaf,) = self.leaves([column])
         stored = self.layout.stored[self.layout.index[column]]
         mask = (1 << stored.bit_width) - 1 if types.is_unsigned_integer(stored) else -1
-        found: list[tuple[int | None, int | None]] = []
-        for group in range(len(self.edges) - 1):
-            stats = self.metadata.row_group(group).column(leaf).statistics
-            known = stats is not None and stats.has_min_max
-            if known and stats.physical_type in ("INT32", "INT64"):
+        groups = np.flatnonzero(np.diff(self.edges)).tolist()
+        found: list[tuple[int | None, int | None]] = [(None, None)] * (len(self.edges) - 1)
+        for group, chunk in zip(groups, self._chunks(groups, [leaf]), strict=True):
+            stats = self._statistics(leaf, chunk)
+            if stats is not None and stats.physical_type in ("INT32", "INT64"):
                 low, high = stats.min_raw & mask, stats.max_raw & mask
-                found.append((low, high) if low <= high else (None, None))
-            else:
-                found.append((None, None))
+                if low <= high:
+                    found[group] = low, high
         return found
+
+    def _chunks(
+        self, groups: Sequence[int], leaves: Sequence[int]
+    ) -> Iterator[pq.ColumnChunkMetaData]:
+        """The only safe way to a chunk's metadata. Empty groups are left out.
+
+        On a damaged entry, pyarrow's accessor aborts the process where its reader raises. So the
+        reader is first asked for no rows, which reads nothing from the file.
+        """
+        reader = None
+        for group in filter(self.group_rows, groups):
+            if not self.sound.issuperset((group, leaf) for leaf in leaves):
+                if reader is None:
+                    source = RangedFile(self.file.storage, self.file.path, self.file.stamp.size)
+                    reader = open_reader(source.as_arrow(), self.metadata, buffer_size=64)
+                next(reader.iter_batches(0, [group], leaves, use_threads=False), None)
+                self.sound.update((group, leaf) for leaf in leaves)
+            yield from map(self.metadata.row_group(group).column, leaves)
+
+    def _statistics(self, leaf: int, chunk: pq.ColumnChunkMetaData) -> pq.Statistics | None:
+        if chunk.physical_type != self.metadata.schema.column(leaf).physical_type:
+            return None  # asking would abort the process
+        stats = chunk.statistics
+        return stats if stats is not None and stats.has_min_max else None
+
+    def _text_bytes(self, leaf: int, chunk: pq.ColumnChunkMetaData) -> int:
+        # A dictionary hides how long its strings are. The least and the greatest are a sample.
+        stats = self._statistics(leaf, chunk) if chunk.has_dictionary_page else None
+        typical = 0 if stats is None else (len(stats.min_raw) + len(stats.max_raw)) // 2
+        count = chunk.num_values
+        return int(max(chunk.total_uncompressed_size, count * typical) + 8 * count)
 
 
 def read_footer(file: File, layout_of: Callable[[pa.Schema, File], Layout]) -> ParquetFooter:
@@ -128,18 +168,6 @@ def _int96_unit(metadata: pq.FileMetaData, leaves: frozenset[int]) -> str:
             units = {getattr(kinds[leaf], "unit", "ns") for leaf in leaves}
             return next((unit for unit in ("ns", "us") if unit in units), "ms")
     return "ns"
-
-
-def _decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
-    width = _VALUE_BYTES.get(chunk.physical_type)
-    if width is not None:
-        return int(chunk.num_values * width)
-    # A dictionary hides how long its strings are. The least and the greatest are a sample.
-    stats = chunk.statistics if chunk.has_dictionary_page else None
-    typical = (len(stats.min_raw) + len(stats.max_raw)) // 2 if stats and stats.has_min_max else 0
-    return int(
-        max(chunk.total_uncompressed_size, chunk.num_values * typical) + 8 * chunk.num_values
-    )
 
 
 def _header_has_checksum(header: bytes) -> bool:

@@ -1,3 +1,4 @@
+import contextlib
 import datetime as dt
 import gc
 import os
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from source_checks import read, values, write
 
-from tabload.errors import SourceError
+from tabload.errors import SourceError, TabloadError
 from tabload.sources import PIECE_BYTES, ParquetSource, file, parquet, parquet_cursor
 from tabload.sources import parquet_footer as footers
 
@@ -259,3 +260,15 @@ def test_int96_nanoseconds(tmp_path):
     assert source.bounds("t").low.to_list() == [None]
     with pytest.raises(SourceError, match="INT96"):
         read(int96(tmp_path / "spark", fine, spark=True))
+
+
+def test_no_flipped_footer_bit_escapes_as_a_crash_or_a_nameless_error(tmp_path):
+    columns = {"n": [1, None], "l": [["a"], []]}
+    data = write(tmp_path / "good", columns, store_schema=False).read_bytes()
+    for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)):
+        path = tmp_path / f"bad-{at}"
+        path.write_bytes(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
+        with contextlib.suppress(TabloadError):
+            source = ParquetSource(path)
+            source.bounds("n")
+            read(source)
