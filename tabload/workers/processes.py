@@ -15,6 +15,7 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from tabload.errors import WorkerError
+from tabload.machine import usable_cores
 from tabload.workers import start
 from tabload.workers.child import Epoch
 from tabload.workers.parcel import Parcel
@@ -23,6 +24,7 @@ from tabload.workers.remote import RemoteWorker
 from tabload.workers.transport import encode
 
 _CHECK_SECONDS = 0.5
+_HEAD_START_SECONDS = 1.0
 # A finalizer can call `close` while its thread holds a lock that the reader needs.
 _CLOSE_SECONDS = 15.0
 
@@ -133,9 +135,15 @@ class _Crew:
         self._launcher = launcher
 
     def _launch(self, context: BaseContext, parcel: Parcel) -> None:
-        with contextlib.closing(parcel), start.missing_main_hidden():
-            for worker in self.workers:
-                if not self._stopping:
+        cores = usable_cores()
+        with contextlib.closing(parcel):
+            for index, worker in enumerate(self.workers):
+                if index == cores:
+                    # More loading at once would finish no sooner, and delay the first batch.
+                    self.workers[0].loading_over.wait(_HEAD_START_SECONDS)
+                if self._stopping:
+                    return
+                with start.missing_main_hidden():
                     worker.launch(context, parcel, len(self.workers))
 
     def _read(self) -> None:

@@ -63,6 +63,7 @@ class RemoteWorker:
         self._launched = threading.Event()
         self._launch_error: Exception | None = None
         self._ready = False
+        self.loading_over = threading.Event()  # it is ready, or never will be
         self._refusal: str | None = None  # why no more tasks are taken
 
     def __str__(self) -> str:
@@ -94,10 +95,7 @@ class RemoteWorker:
         future: Future[Any] = Future()
         with self._lock:
             if self._refusal is None:
-                slot = self._tasks.put(parts)
-                self._sent.append(_Sent(slot, future, finish))
-                self._unsent += link.NOTICE.pack(slot.offset)
-                self._flush()
+                self._announce(_Sent(self._tasks.put(parts), future, finish))
                 return future
         future.set_exception(self._error())
         return future
@@ -122,7 +120,9 @@ class RemoteWorker:
             del self._received[: link.NOTICE.size]
             if self._ready:
                 self._settle(self._sent.popleft(), offset)
-            self._ready = True
+            else:
+                self._ready = True
+                self.loading_over.set()
         if self._unsent:
             with self._lock:
                 self._flush()
@@ -168,6 +168,17 @@ class RemoteWorker:
             os.ftruncate(file.number, 0)  # a later fork may hold the file open
             os.close(file.number)
 
+    def _announce(self, sent: _Sent) -> None:
+        try:
+            self._sent.append(sent)
+            self._unsent += link.NOTICE.pack(sent.slot.offset)
+            self._flush()
+        except BaseException:
+            # Ctrl-C between those steps would pair later replies with the wrong futures.
+            self._refusal = f"{self} was interrupted as it was given a task. Make a new loader."
+            self._end.notices.shutdown(socket.SHUT_RDWR)
+            raise
+
     def _flush(self) -> None:
         # A full socket means that replies are due, and each of them brings us back here.
         with contextlib.suppress(BlockingIOError, ConnectionError):
@@ -207,6 +218,7 @@ class RemoteWorker:
             futures = [sent.future for sent in self._sent]
             self._sent.clear()
             self._unsent.clear()
+        self.loading_over.set()
         return futures
 
     def _error(self) -> WorkerError:

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import BaseContext
@@ -14,6 +15,7 @@ from multiprocessing.context import BaseContext
 NO_MAIN_GUARD = 87  # the exit code of a worker whose main module starts workers of its own
 
 _PRELOAD = ("torch", "tabload", "tabload.workers.child", "tabload.workers.preload")
+_hiding = threading.Lock()
 
 
 def choose_context(requested: BaseContext | None, *, uses_polars: bool) -> BaseContext:
@@ -64,12 +66,13 @@ def interrupts_blocked() -> Iterator[None]:
 def missing_main_hidden() -> Iterator[None]:
     """multiprocessing would have each worker open a script named '<stdin>'."""
     main = vars(sys.modules["__main__"])
-    path = main.get("__file__")
-    if path is None or os.path.isfile(path):
-        yield
-        return
-    main["__file__"] = None
-    try:
-        yield
-    finally:
-        main["__file__"] = path
+    with _hiding:
+        path = main.get("__file__")
+        if path is not None and not os.path.isfile(path):
+            main["__file__"] = None
+            try:
+                yield
+            finally:
+                main["__file__"] = path
+            return
+    yield

@@ -324,6 +324,17 @@ def test_idle_workers_exit_cleanly_despite_later_forks(make_pool, method, tmp_pa
     assert (tmp_path / "clean").exists()
 
 
+def test_an_interrupted_submit_never_mismatches_results(make_pool, monkeypatch):
+    pool = make_pool("fork")
+    run(pool, int)
+    with monkeypatch.context() as patch:
+        patch.setattr("socket.socket.send", lambda *_: tasks.throw(KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            pool.submit((int, 1), 0)
+    with pytest.raises(WorkerError, match="interrupted"):
+        run(pool, int, 2)
+
+
 def test_choose_context():
     def method(requested, uses_polars):
         context = requested and multiprocessing.get_context(requested)

@@ -67,7 +67,7 @@ def launch(tmp_path):
         # Short, for the sake of the fork server's socket.
         temporary = stack.enter_context(tempfile.TemporaryDirectory())
         here = Path(__file__).parent
-        path = os.pathsep.join(map(str, (here, here.parents[1])))
+        path = os.pathsep.join(map(str, (here, here.parents[1], *sys.path)))
 
         def start(body, *arguments):
             (tmp_path / "script.py").write_text(HEADER + body)
