@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import hashlib
@@ -177,14 +178,13 @@ def references(function: FunctionType) -> Iterator[tuple[str, object]]:
     """
     steps = list(_steps(function.__code__))
     imported = _imports(steps, function.__globals__.get("__package__"))
-    builtins = function.__builtins__
     for index, step in enumerate(steps):
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             if step.argval in function.__globals__:
                 yield _follow(step.argval, function.__globals__[step.argval], steps, index)
             elif step.argval in _OPAQUE["builtins"]:
-                yield step.argval, builtins.get(step.argval)
+                yield step.argval, getattr(builtins, step.argval)
         if re.search("LOAD_(FAST|GLOBAL|NAME|.*DEREF)", step.opname):
             for name in names:
                 for value in imported.get(name, ()):
