@@ -1,3 +1,4 @@
+import pickle
 from decimal import Decimal
 
 import pyarrow as pa
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabload.batch.canonical import canonical, canonical_type, decimal_to_float, list_parts
+from tabload.sources import arrow_source
 
 LEAVES = [
     (pa.int16(), st.integers(-9, 9)),
@@ -73,3 +75,21 @@ def test_decimals_become_the_nearest_float(numbers, scale):
     decimals = [None if n is None else Decimal(n).scaleb(-scale) for n in numbers]
     array = pa.array([0, *decimals], pa.decimal128(38, scale))[1:]
     assert decimal_to_float(array).to_pylist() == [d if d is None else float(d) for d in decimals]
+
+
+@given(st.data())
+def test_values_survive_polars_and_a_pickle(data):
+    kind, value = data.draw(KINDS)
+    rows = data.draw(st.lists(st.none() | value, min_size=2, max_size=12))
+    array = pa.array(rows, kind)
+    source = arrow_source(pa.table({"x": pa.chunked_array([array[1:2], array[2:]])}))
+    copy = pickle.loads(pickle.dumps(source))
+    (frame,) = copy.scan(0, len(copy), ["x"])
+    assert frame.schema == source.schema
+    assert frame["x"].to_arrow().to_pylist() == rows[1:]
+    assert copy.cache_key() == arrow_source(pa.table({"x": pa.array(rows[1:], kind)})).cache_key()
+
+
+def test_an_empty_dictionary_under_null_structs():
+    kind = pa.struct({"a": pa.dictionary(pa.int8(), pa.string())})
+    assert canonical(pa.array([None, None], kind)).to_pylist() == [None, None]

@@ -44,6 +44,8 @@ def canonical(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(kind, pa.BaseExtensionType):
         return canonical(array.storage)
     if types.is_dictionary(kind):
+        if not len(array.dictionary):  # under null structs, the indices are mere placeholders
+            return pa.nulls(len(array), target)
         return canonical(array.dictionary).take(array.indices)
     if types.is_run_end_encoded(kind):
         return canonical(pc.run_end_decode(array))

@@ -118,7 +118,8 @@ class LazySource(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         self.address()
-        state = dict(self.__dict__, _rows=self._result(), _query=None, _narrowings={})
+        state = self.__dict__.copy()
+        state.update(_rows=self._result(), _query=None, _narrowings={})
         del state["_lock"]
         return state
 
