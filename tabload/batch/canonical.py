@@ -119,7 +119,7 @@ def decimal_to_float(array: pa.Array) -> pa.Array:
         words = np.frombuffer(array.buffers()[1], np.int64, 2 * len(array), 16 * array.offset)
         low, high = words[::2], words[1::2]
         # One division of two exact floats rounds correctly.
-        if (high == low >> 63).all() and -(2**53) <= low.min() and low.max() <= 2**53:
+        if (high == low >> 63).all() and low.min() >= -(2**53) and low.max() <= 2**53:
             return assemble(pa.float64(), len(array), null_mask(array), [low / 10.0**kind.scale])
     return array.cast(pa.large_string()).cast(pa.float64())
 
