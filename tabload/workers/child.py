@@ -7,6 +7,7 @@ import gc
 import os
 import random
 import signal
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +40,7 @@ def main(source: Work | Parcel, worker: int, num_workers: int, end: End) -> None
     gc.freeze()  # what was inherited is not ours to finalise, and stays shared if left untouched
     die_with_parent(end.lifeline)
     _set_signals()
-    _limit_threads()
+    _limit_threads(forked=isinstance(source, Work))
     if torch_collate.default_collate_fn_map.get(torch.Tensor) is torch_collate.collate_tensor_fn:
         torch_collate.default_collate_fn_map[torch.Tensor] = _stack_privately
     runner = _Runner(source, worker, num_workers, end)
@@ -127,8 +128,10 @@ def _set_signals() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not a trainer's "save a checkpoint"
 
 
-def _limit_threads() -> None:
-    os.environ["POLARS_MAX_THREADS"] = "1"  # read at the first query
+def _limit_threads(*, forked: bool) -> None:
+    os.environ["POLARS_MAX_THREADS"] = "1"
+    if not forked and (polars := sys.modules.get("polars")):
+        polars.Config.reload_env_vars()  # it read them at import, but has no thread pool yet
     torch.set_num_threads(1)
     pa.set_cpu_count(1)
 

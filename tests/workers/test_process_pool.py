@@ -142,6 +142,8 @@ def test_threads_are_limited(pool, shared):
     assert run(pool, lambda: (torch.get_num_threads(), pa.cpu_count())) == (1, 1)
     if shared[0] != "fork":
         assert run(pool, lambda: __import__("polars").thread_pool_size()) == 1
+        query = "SELECT SUM(a) FROM (VALUES (1), (2)) AS t(a) GROUP BY a > 0"
+        assert run(pool, lambda: __import__("polars").sql(query, eager=True).item()) == 3
 
 
 def test_default_collate_needs_no_shared_memory(pool):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 HEADER = """
-import multiprocessing, os, pathlib, signal, sys, time
+import multiprocessing, os, pathlib, select, signal, sys, time
 import process_tasks as tasks
 from tabload.workers.pool import Work
 from tabload.workers.processes import ProcessPool
@@ -37,7 +37,8 @@ if __name__ == "__main__":
     os.wait()
     try:
         print(idle.submit((int,), 0).result(), flush=True)
-        sys.stdin.read()
+        while not select.select([0], [], [], 0.05)[0]:  # polars makes a plain read restart
+            pass
     except KeyboardInterrupt:
         print(idle.submit((int,), 0).result())
 """
