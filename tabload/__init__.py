@@ -1,1 +1,39 @@
 """A columnar, batch-native PyTorch data loader for tables."""
+
+from tabload import errors, features
+from tabload.batch import Batch, Ragged
+from tabload.dataset import (
+    TableDataset,
+    from_arrow,
+    from_polars,
+    open_cache,
+    scan_ipc,
+    scan_parquet,
+)
+from tabload.errors import TabloadError
+from tabload.loader import DataLoader, batch_rng
+from tabload.plan.terms import arrow, stack
+from tabload.sampling.samplers import GroupBatchSampler, TokenBatchSampler, WeightedBatchSampler
+from tabload.workers.info import get_worker_info
+
+__all__ = [
+    "Batch",
+    "DataLoader",
+    "GroupBatchSampler",
+    "Ragged",
+    "TableDataset",
+    "TabloadError",
+    "TokenBatchSampler",
+    "WeightedBatchSampler",
+    "arrow",
+    "batch_rng",
+    "errors",
+    "features",
+    "from_arrow",
+    "from_polars",
+    "get_worker_info",
+    "open_cache",
+    "scan_ipc",
+    "scan_parquet",
+    "stack",
+]

@@ -17,6 +17,14 @@ class Batch(dict[str, Any]):
 
     __slots__ = ()
 
+    def __missing__(self, key: object) -> Any:
+        if isinstance(key, int):  # torch's default_collate asks for item 0
+            raise KeyError(
+                f"{key}: a Batch is indexed by column name. Under torch's own DataLoader it is "
+                "already collated, so pass a collate_fn that returns its argument."
+            )
+        raise KeyError(f"no column {key!r}; the batch has {list(self)}")
+
     @property
     def num_rows(self) -> int:
         return _count_rows(self) or 0
@@ -53,7 +61,7 @@ pytree.register_pytree_node(
     lambda columns, names: Batch(zip(names, columns, strict=True)),
     serialized_type_name="tabload.Batch",
     flatten_with_keys_fn=lambda batch: (
-        [(pytree.MappingKey(name), column) for name, column in batch.items()],  # type: ignore[misc]
+        [(pytree.MappingKey(name), column) for name, column in batch.items()],
         list(batch),
     ),
 )

@@ -112,7 +112,7 @@ pytree.register_pytree_node(
     lambda tensors, _: Ragged(*tensors),
     serialized_type_name="tabload.Ragged",
     flatten_with_keys_fn=lambda ragged: (
-        [(pytree.GetAttrKey(name), getattr(ragged, name)) for name in ("values", "offsets")],  # type: ignore[misc]
+        [(pytree.GetAttrKey(name), getattr(ragged, name)) for name in ("values", "offsets")],
         None,
     ),
 )

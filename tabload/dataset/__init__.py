@@ -1,0 +1,6 @@
+"""Tables as datasets: sources, steps and stores behind one class."""
+
+from tabload.dataset.dataset import TableDataset
+from tabload.dataset.opening import from_arrow, from_polars, open_cache, scan_ipc, scan_parquet
+
+__all__ = ["TableDataset", "from_arrow", "from_polars", "open_cache", "scan_ipc", "scan_parquet"]

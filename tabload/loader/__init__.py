@@ -1,0 +1,6 @@
+"""torch's interface, over sampling, workers and device."""
+
+from tabload.loader.loader import DataLoader
+from tabload.loader.rng import batch_rng
+
+__all__ = ["DataLoader", "batch_rng"]

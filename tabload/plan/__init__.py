@@ -1,0 +1,1 @@
+"""Steps, and the tables that they make."""

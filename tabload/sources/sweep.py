@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tabload.forking import require_polars
 from tabload.machine import available_bytes, usable_cores
 from tabload.sources.table import PIECE_BYTES, Table
+from tabload.waiting import wait_for
 
 _SMALLEST_RUN_BYTES = 8 << 20
 
@@ -50,7 +51,8 @@ def sweep(
     with ThreadPoolExecutor(count, "tabload-sweep") as threads:
         try:
             futures = [threads.submit(work) for _ in range(count)]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            wait_for(futures, FIRST_EXCEPTION)
+            for future in filter(Future.done, futures):
                 future.result()
         finally:
             stopped.set()

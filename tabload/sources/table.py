@@ -138,3 +138,8 @@ class Source(Table):
 
 def gather_frame(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
     return frame[rows] if frame.width else pl.DataFrame(height=len(rows))
+
+
+def frame_of(columns: Mapping[str, pl.Series], height: int) -> pl.DataFrame:
+    """A frame that has its height even without columns."""
+    return pl.DataFrame(columns) if columns else pl.DataFrame(height=height)

@@ -1,0 +1,1 @@
+"""Rows laid out for gathering, in memory or mapped from disk."""

@@ -1,0 +1,1 @@
+"""Running fetches on threads or processes, in order, within a bound."""

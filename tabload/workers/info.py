@@ -24,6 +24,16 @@ _local = threading.local()
 
 def get_worker_info() -> WorkerInfo | None:
     """The calling worker, thread or process, or None outside one."""
+    _local.asked = True
+    return current()
+
+
+def was_asked() -> bool:
+    """Whether the user's code has called `get_worker_info` on this thread."""
+    return getattr(_local, "asked", False)
+
+
+def current() -> WorkerInfo | None:
     info: WorkerInfo | None = getattr(_local, "info", None)
     if info is None and (process := torch.utils.data.get_worker_info()) is not None:
         return WorkerInfo(process.id, process.num_workers, process.seed, process.dataset)

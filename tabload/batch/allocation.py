@@ -1,0 +1,71 @@
+"""Memory for the arrays of one fetch."""
+
+from __future__ import annotations
+
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from tabload.region import Bytes, private_map
+
+# Byte counts in; an array for each out, and the block that holds them all if there is one.
+Allocate = Callable[[Sequence[int]], tuple[list[Bytes], Bytes | None]]
+
+_ALIGNMENT = 256
+_RECYCLED_FROM = 64 << 10
+
+
+def fresh(sizes: Sequence[int]) -> tuple[list[Bytes], None]:
+    return [np.empty(size, np.uint8) for size in sizes], None
+
+
+def in_one_block(allocate: Callable[[int], Bytes]) -> Allocate:
+    """Cut every array from one block, so that one copy takes them all to a device."""
+
+    def cut(sizes: Sequence[int]) -> tuple[list[Bytes], Bytes]:
+        starts = [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+        block = allocate(starts.pop())
+        return [block[at : at + size] for at, size in zip(starts, sizes, strict=True)], block
+
+    return cut
+
+
+class Recycler:
+    """Reuses memory once the last view of it is gone, as fresh pages cost more than a gather.
+
+    Each column has its own piece, so keeping an epoch's labels does not keep its features.
+    """
+
+    def __init__(self, keep_bytes: int) -> None:
+        self._keep_bytes = keep_bytes
+        self._free: dict[int, deque[mmap.mmap]] = {}
+
+    def __call__(self, sizes: Sequence[int]) -> tuple[list[Bytes], None]:
+        return [self.take(size) for size in sizes], None
+
+    def take(self, size: int) -> Bytes:
+        if size < _RECYCLED_FROM:
+            return np.empty(size, np.uint8)
+        step = 1 << (size.bit_length() - 3)
+        capacity = -(-size // step) * step
+        try:
+            mapping = self._free[capacity].pop()
+        except (KeyError, IndexError):
+            mapping = private_map(capacity)
+        # Every NumPy view has this array as its base, so it dies last.
+        array = np.frombuffer(mapping, np.uint8, size)
+        weakref.finalize(array, _give_back, weakref.ref(self), mapping).atexit = False
+        return array
+
+
+def _give_back(owner: weakref.ref[Recycler], mapping: mmap.mmap) -> None:
+    # This runs wherever an array dies, so it takes no lock.
+    if (recycler := owner()) is not None:
+        held = sum(size * len(free) for size, free in list(recycler._free.items()))
+        if held >= recycler._keep_bytes:
+            recycler._free = {}  # or sizes that are no longer asked for would crowd out the rest
+        recycler._free.setdefault(len(mapping), deque()).append(mapping)

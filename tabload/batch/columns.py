@@ -1,0 +1,182 @@
+"""What an Arrow column becomes. Every route to a batch follows these rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
+
+from tabload.batch.canonical import (
+    canonical,
+    decimal_to_float,
+    fixed_items,
+    list_parts,
+    null_mask,
+)
+from tabload.errors import NullValueError, SchemaError
+
+Array = NDArray[Any]
+Locate = Callable[[int], str | None]  # a row's file, for error messages
+
+
+@dataclass(frozen=True)
+class Blank:
+    """An array that its maker will fill once a `Bundle` has found memory for it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Lists:
+    """What will become `Ragged`."""
+
+    values: Array | Blank
+    offsets: NDArray[np.int64]
+
+
+Column = Any  # an array, Blank, Lists, pyarrow.Array, or dict of these
+
+
+def nowhere(row: int) -> None:
+    return None
+
+
+def is_number(kind: pa.DataType) -> bool:
+    """Whether values of this type become tensor elements."""
+    if types.is_temporal(kind):
+        return not types.is_interval(kind)
+    return any(
+        test(kind)
+        for test in (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal)
+    )
+
+
+def element(kind: pa.DataType) -> tuple[pa.DataType, tuple[int, ...]]:
+    """What nested fixed-size lists hold, and their sizes."""
+    shape: tuple[int, ...] = ()
+    while types.is_fixed_size_list(kind):
+        shape, kind = (*shape, kind.list_size), kind.value_type
+    return kind, shape
+
+
+def storage_dtype(kind: pa.DataType) -> np.dtype[Any]:
+    """The NumPy type that holds a fixed-width value unchanged."""
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    if types.is_decimal(kind) or types.is_interval(kind):
+        return np.dtype(f"V{kind.byte_width}")
+    letter = "f" if types.is_floating(kind) else "u" if types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
+def stored_values(array: pa.Array, dtype: np.dtype[Any], nulls: Array | None) -> Array:
+    """A fixed-width array's values, not copied where possible. Null floats are NaN."""
+    if not len(array):
+        return np.empty(0, dtype)
+    data = array.buffers()[1]
+    if dtype.kind == "b":
+        bits = np.frombuffer(data, np.uint8)[array.offset // 8 :]
+        skip = array.offset % 8
+        return np.unpackbits(bits, count=skip + len(array), bitorder="little")[skip:].view(bool)
+    values = np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
+    if nulls is not None and dtype.kind == "f":
+        return np.where(nulls, dtype.type("nan"), values)
+    return values
+
+
+def inherit_nulls(array: pa.Array, parents: Array | None) -> Array | None:
+    """A value inside a null is null, whatever its own slot holds."""
+    own = null_mask(array)
+    return own if parents is None else parents if own is None else own | parents
+
+
+def export(frame: pl.DataFrame) -> pa.Table:
+    """A polars frame as Arrow, in the layouts that every Arrow version knows."""
+    for name, dtype in frame.schema.items():
+        if not (dtype.is_float() or dtype in _EXPORTED) and _arrow_lacks(dtype):
+            raise SchemaError(
+                f"column {name!r} is {dtype}, which neither Arrow nor torch can hold. Cast it, "
+                "or leave it out with select."
+            )
+    return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+_EXPORTED = {pl.Int32(), pl.Int64(), pl.String()}
+
+
+def _arrow_lacks(dtype: Any) -> bool:
+    if isinstance(dtype, pl.Struct):
+        return any(_arrow_lacks(field.dtype) for field in dtype.fields)
+    if isinstance(dtype, pl.List | pl.Array):
+        return _arrow_lacks(dtype.inner)
+    return isinstance(dtype, pl.Object | pl.Int128 | pl.UInt128)
+
+
+def convert_table(
+    table: pl.DataFrame | pa.Table | pa.RecordBatch,
+    untouched: Collection[str] = (),
+    locate: Locate = nowhere,
+) -> dict[str, Column]:
+    if isinstance(table, pl.DataFrame):
+        table = export(table)
+    arrays = dict(zip(table.column_names, map(canonical, table.columns), strict=True))
+    if len(arrays) < table.num_columns:
+        raise SchemaError(f"columns share a name: {table.column_names}. Rename them.")
+    return convert_arrays(arrays, untouched, locate)
+
+
+def convert_arrays(
+    arrays: Mapping[str, pa.Array], untouched: Collection[str], locate: Locate
+) -> dict[str, Column]:
+    """Convert canonical arrays. The results may be read-only views of them."""
+    return {
+        name: array if name in untouched else _convert(name, array, locate)
+        for name, array in arrays.items()
+    }
+
+
+def _convert(name: str, array: pa.Array, locate: Locate) -> Column:
+    kind = array.type
+    if is_number(element(kind)[0]):
+        return _numbers(name, array, None, locate)
+    if types.is_large_list(kind) and is_number(kind.value_type):
+        offsets, items = list_parts(array)
+
+        def locate_item(item: int) -> str | None:
+            return locate(int(np.searchsorted(offsets, item, "right")) - 1)
+
+        return Lists(_numbers(name, items, None, locate_item), offsets)
+    if types.is_struct(kind) and kind.num_fields:
+        return {
+            field.name: _convert(f"{name}.{field.name}", child, locate)
+            for field, child in zip(kind, array.flatten(), strict=True)
+        }
+    return array
+
+
+def _numbers(name: str, array: pa.Array, parent_nulls: Array | None, locate: Locate) -> Array:
+    nulls = inherit_nulls(array, parent_nulls)
+    if types.is_fixed_size_list(array.type):
+        size = array.type.list_size
+        inherited = None if nulls is None else nulls.repeat(size)
+        items = _numbers(name, fixed_items(array), inherited, lambda item: locate(item // size))
+        return items.reshape(len(array), size, *items.shape[1:])
+    if types.is_decimal(array.type):
+        array = decimal_to_float(array)
+    dtype = storage_dtype(array.type)
+    if nulls is not None and dtype.kind != "f" and nulls.any():
+        file = locate(int(nulls.argmax()))
+        raise NullValueError(
+            f"column {name!r} ({array.type}) has nulls{f', one of them in {file}' if file else ''}"
+            f", and {'a bool' if dtype.kind == 'b' else 'an integer'} tensor cannot hold them. "
+            "Fill them with fill_null (is_null can keep the fact), cast to a float, filter those "
+            "rows out, or take the column as it is with tl.arrow."
+        )
+    return stored_values(array, dtype, nulls)

@@ -1,0 +1,101 @@
+"""The functions that make a dataset."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import polars as pl
+
+from tabload.dataset.dataset import TableDataset
+from tabload.dataset.recipe import Entry, Recipe
+from tabload.errors import CacheError
+from tabload.forking import require_polars
+from tabload.sources import FrameSource, IpcSource, LazySource, ParquetSource, Paths, arrow_source
+from tabload.store import entry
+from tabload.store.directory import entries
+from tabload.store.manifest import MANIFEST, DamagedError
+
+
+def scan_parquet(
+    source: Paths,
+    *,
+    filesystem: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    missing_columns: Literal["raise", "insert"] = "raise",
+) -> TableDataset:
+    """A lazy table over a Parquet file, folder, glob or URL, or a list of them.
+
+    Only footers are read now. Files come in sorted order, and a list keeps its own. Hive
+    partitions become columns. `filesystem` is pyarrow's or fsspec's. A column that some files
+    lack is an error, or null there with `missing_columns="insert"`.
+    """
+    require_polars()
+    files = ParquetSource(
+        source,
+        filesystem=filesystem,
+        storage_options=storage_options,
+        missing_columns=missing_columns,
+    )
+    return TableDataset(Recipe(files))
+
+
+def scan_ipc(
+    source: Paths,
+    *,
+    filesystem: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    missing_columns: Literal["raise", "insert"] = "raise",
+) -> TableDataset:
+    """Like `scan_parquet`, for Arrow IPC (Feather) files. Uncompressed ones are mapped."""
+    require_polars()
+    files = IpcSource(
+        source,
+        filesystem=filesystem,
+        storage_options=storage_options,
+        missing_columns=missing_columns,
+    )
+    return TableDataset(Recipe(files))
+
+
+def from_arrow(data: Any) -> TableDataset:
+    """From a Table, a RecordBatch, or anything with `__arrow_c_stream__` (pandas, DuckDB).
+
+    A one-shot stream is read to its end now and kept in memory, so every epoch has its rows.
+    """
+    require_polars()
+    return TableDataset(Recipe(arrow_source(data)))
+
+
+def from_polars(frame: pl.DataFrame | pl.LazyFrame) -> TableDataset:
+    """From a DataFrame, or from a LazyFrame, which is run once, at first use."""
+    if isinstance(frame, pl.LazyFrame):
+        return TableDataset(Recipe(LazySource(frame)))
+    if isinstance(frame, pl.DataFrame):
+        return TableDataset(Recipe(FrameSource(frame)))
+    raise TypeError(
+        f"from_polars needs a polars DataFrame or LazyFrame, not {type(frame).__name__}. For "
+        "pandas, Arrow or DuckDB, use tl.from_arrow."
+    )
+
+
+def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDataset:
+    """Open a built cache without its sources. It may be a copy, and read-only.
+
+    `path` is an entry (see `TableDataset.cache_path`), or a directory with just one. `verify`
+    checks every byte against its checksum first.
+    """
+    folder = Path(path).expanduser().absolute()
+    if not folder.is_dir():
+        raise CacheError(f"there is no cache at {folder}")
+    if not (folder / MANIFEST).exists() and (found := entries(folder)):
+        if len(found) > 1:
+            names = ", ".join(entry.name for entry in found)
+            raise CacheError(f"{folder} holds {len(found)} entries. Open one of them: {names}")
+        [folder] = found
+    try:
+        if verify:
+            entry.verify(folder)
+        return TableDataset(Recipe(Entry(entry.DiskStore(folder))))
+    except DamagedError as damage:
+        raise CacheError(f"{damage}. Copy the cache again, or rebuild it.") from None

@@ -1,0 +1,44 @@
+"""The forms in which rows can be asked for."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+Selection = slice | Rows  # a slice has both ends and no step
+
+
+def as_rows(selection: Selection) -> Rows:
+    if isinstance(selection, slice):
+        return np.arange(selection.start, selection.stop, dtype=np.int64)
+    return selection
+
+
+def integer_rows(indices: Any) -> Rows:
+    """A range, list, array or tensor of integers as a contiguous int64 array."""
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
+    array = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
+    if array.dtype == object and array.ndim == 1 and all(type(i) is int for i in array):
+        raise IndexError(f"row {max(array, key=abs)} is out of range")
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(
+            "rows are chosen by a slice, or a 1-D range, list, array or tensor of integers, not "
+            f"by {type(indices).__name__} ({array.ndim}-D, {array.dtype}). For one row, pass [i]."
+        )
+    return np.ascontiguousarray(array, np.int64)
+
+
+def checked_rows(indices: Any, length: int) -> Rows:
+    """Like `integer_rows`, and slices too. Nothing counts from the end."""
+    if isinstance(indices, slice):
+        if any(end is not None and not 0 <= end <= length for end in (indices.start, indices.stop)):
+            raise IndexError(f"{indices} is out of range for a dataset of {length:,} rows")
+        indices = range(*indices.indices(length))
+    rows = integer_rows(indices)
+    if len(rows) and rows.view(np.uint64).max() >= length:
+        wrong = rows[(rows < 0) | (rows >= length)][0]
+        raise IndexError(f"row {wrong} is out of range for a dataset of {length:,} rows")
+    return rows

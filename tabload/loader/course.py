@@ -1,0 +1,110 @@
+"""A loader's way through its epochs: seed, rank, position and saved state."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tabload.loader import ranks
+from tabload.loader.fetchers import identify
+from tabload.loader.iterables import has_state
+from tabload.loader.ordering import choose_order, describe_order, new_leg
+from tabload.loader.progress import Position, Progress, from_state, to_state
+from tabload.loader.settings import Settings
+from tabload.loader.tasks import ForeignSampler
+from tabload.sampling.orders import Schedule
+from tabload.sampling.shares import Share, section
+
+
+class Course:
+    settings: Settings
+
+    def __init__(self, seed: int, drawn: bool, sharded: bool) -> None:
+        self.progress = Progress(seed)
+        self._drawn = drawn
+        self._notice = ranks.SeedNotice(seed) if drawn and sharded else None
+        self._checked = False
+
+    def place(self) -> tuple[int, int]:
+        return ranks.rank_and_world(self.settings.shard)
+
+    def steps(self) -> int:
+        """In a whole epoch."""
+        settings, (rank, world) = self.settings, self.place()
+        leg = new_leg(settings, world)
+        if settings.built_in is not None:
+            return choose_order(settings).schedule(0, 0, [leg], rank).steps
+        return Share(len(settings.dataset), leg, rank).steps
+
+    def own_rows(self) -> int:
+        rank, world = self.place()
+        start, stop = section(len(self.settings.dataset), world, rank)
+        return stop - start
+
+    def upcoming_schedule(self) -> Schedule:
+        (rank, world), upcoming = self.place(), self.progress.upcoming()
+        leg = replace(new_leg(self.settings, world), drop_last=False)
+        return choose_order(self.settings).schedule(upcoming.seed, upcoming.epoch, [leg], rank)
+
+    def begin(self) -> Position:
+        settings = self.settings
+        if (sampler := settings.built_in) is not None and sampler._epoch is not None:
+            self.progress.set_epoch_by_sampler(sampler._epoch)
+            sampler._epoch = None
+        if not self._checked:
+            self._check_ranks()
+            self._checked = True
+        position = self.progress.begin(new_leg(settings, self.place()[1]))
+        position.exact = settings.in_order or not settings.workers
+        return position
+
+    def state(self) -> dict[str, Any]:
+        settings = self.settings
+        if self._notice is not None and not self._checked:
+            self.progress.seed = self._notice.read(self.progress.seed)
+        position = self.progress.place()
+        cursor = position.cursors.get(position.steps)
+        if not position.steps and position is not self.progress.loaded:
+            # Between epochs, the user's own state may say which one comes next.
+            cursor = None
+            if settings.foreign is not None:
+                cursor = ForeignSampler(settings.foreign, settings.batched).cursor()
+            elif (
+                settings.kind == "iterable" and not settings.workers and has_state(settings.dataset)
+            ):
+                cursor = {
+                    "next": 0,
+                    "workers": [{"count": 0, "state": settings.dataset.state_dict()}],
+                }
+        return to_state(position, self._identity(), describe_order(settings), cursor)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.progress.load(from_state(state, self._identity(), describe_order(self.settings)))
+        self._drawn, self._notice, self._checked = False, None, False
+
+    def _identity(self) -> str:
+        return identify(self.settings.dataset)[:16]
+
+    def _check_ranks(self) -> None:
+        settings, progress = self.settings, self.progress
+        if settings.shard is True:
+            upcoming, facts = progress.upcoming(), {}
+            if ranks.group_size() > 1:
+                facts = {
+                    "the data": self._identity(),
+                    "the order": describe_order(settings),
+                    "the batches": new_leg(settings, self.place()[1]),
+                    "the seed": None if self._drawn else progress.seed,
+                    "the position": (upcoming.epoch, upcoming.walked()),
+                }
+            progress.seed = ranks.agree(facts, progress.seed)
+        undivided = settings.foreign is None and settings.kind != "iterable"
+        if settings.shard is None and undivided and ranks.group_size() > 1:
+            warnings.warn(
+                f"every rank will see every row: there are {ranks.group_size()} ranks, and this "
+                "loader has no shard= and no sampler. Pass shard=True to divide the rows, or "
+                "shard=False if that is what you want.",
+                stacklevel=8,
+            )

@@ -1,0 +1,251 @@
+"""Getting the rows of a batch from each kind of map-style dataset."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import polars as pl
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+
+from tabload.batch.allocation import Allocate, fresh
+from tabload.batch.bundle import Bundle
+from tabload.hashing import digest
+from tabload.indices import Rows, checked_rows, integer_rows
+from tabload.loader.results import as_batch, as_frame, merge
+from tabload.readers import Columnar, Reader
+
+Kind = Literal["table", "batches", "tensors", "items"]
+Batches = Bundle | list[Any]
+
+
+class Fetcher(ABC):
+    """It is pickled for process workers."""
+
+    stage = "read"  # what `stats` calls the time spent here
+
+    @abstractmethod
+    def raw(self, indices: Any) -> Any:
+        """One batch, as the dataset gives it."""
+
+    def batches(self, indices: Any, sizes: Sequence[int], allocate: Allocate) -> Batches:
+        """Only a `TableFetcher` is asked for several at once."""
+        return [self.raw(indices)]
+
+    def frame(self, indices: Any) -> pl.DataFrame:
+        return as_frame(self.raw(indices))
+
+
+@dataclass
+class TableFetcher(Fetcher):
+    reader: Reader
+    length: int
+    subset: Rows | None = None
+    stage = "gather"
+
+    def raw(self, indices: Any) -> Any:
+        return next(iter(self.batches(indices, [len(indices)], fresh)))
+
+    def batches(self, indices: Any, sizes: Sequence[int], allocate: Allocate) -> Batches:
+        return self.reader.bundle(self._rows(indices), sizes, allocate)
+
+    def frame(self, indices: Any) -> pl.DataFrame:
+        return self.reader.frame(self._rows(indices))
+
+    def _rows(self, indices: Any) -> Rows:
+        rows = checked_rows(indices, self.length)
+        return rows if self.subset is None else self.subset.take(rows)
+
+
+@dataclass
+class _Batches(Fetcher):
+    dataset: Any
+
+    def raw(self, indices: Any) -> Any:
+        return self.dataset.__getbatch__(integer_rows(indices))
+
+    def batches(self, indices: Any, sizes: Sequence[int], allocate: Allocate) -> Batches:
+        return [as_batch(self.raw(indices))]
+
+
+@dataclass
+class _Tensors(Fetcher):
+    dataset: TensorDataset
+    stage = "gather"
+
+    def raw(self, indices: Any) -> Any:
+        rows = integer_rows(indices)
+        index = torch.from_numpy(np.where(rows < 0, rows + len(self.dataset), rows))
+        if len(rows) and not 0 <= index.min() <= index.max() < len(self.dataset):
+            raise IndexError(f"a row is out of range for a dataset of {len(self.dataset):,} rows")
+        return [t.index_select(0, index.to(t.device)).contiguous() for t in self.dataset.tensors]
+
+
+@dataclass
+class _Subset(Fetcher):
+    inner: Fetcher
+    subset: Rows
+
+    def raw(self, indices: Any) -> Any:
+        return as_batch(self.inner.raw(self.subset[integer_rows(indices)]))
+
+    def frame(self, indices: Any) -> pl.DataFrame:
+        return self.inner.frame(self.subset[integer_rows(indices)])
+
+
+@dataclass
+class _Concat(Fetcher):
+    members: list[Fetcher]
+    edges: Rows
+
+    def raw(self, indices: Any) -> Any:
+        return self._merged(indices, lambda member, rows: as_batch(member.raw(rows)))
+
+    def frame(self, indices: Any) -> pl.DataFrame:
+        frame: pl.DataFrame = self._merged(indices, lambda member, rows: member.frame(rows))
+        return frame
+
+    def _merged(self, indices: Any, fetch: Callable[[Fetcher, Rows], Any]) -> Any:
+        rows, total = integer_rows(indices), int(self.edges[-1])
+        rows = checked_rows(np.where(rows < 0, rows + total, rows), total)
+        owners = np.searchsorted(self.edges, rows, "right") - 1
+        pieces = [
+            fetch(self.members[i], rows[owners == i] - self.edges[i]) for i in np.unique(owners)
+        ]
+        if len(pieces) == 1:
+            return pieces[0]
+        return merge(pieces, np.argsort(np.argsort(owners, kind="stable")))
+
+
+@dataclass
+class _Items(Fetcher):
+    dataset: Any
+    collate: Callable[[Any], Any]
+
+    def raw(self, indices: Any) -> Any:
+        dataset = self.dataset
+        if getattr(dataset, "__getitems__", None):
+            return self.collate(dataset.__getitems__(indices))
+        return self.collate([dataset[index] for index in indices])
+
+
+@dataclass
+class _Unbatched(Fetcher):
+    """`batch_size=None`: whatever the sampler yields is one key."""
+
+    dataset: Any
+    convert: Callable[[Any], Any]
+    by_batch: Fetcher | None
+
+    def raw(self, indices: Any) -> Any:
+        if self.by_batch is not None and np.ndim(indices):
+            return as_batch(self.by_batch.raw(indices))
+        return self.convert(self.dataset[indices])
+
+
+def kind_of(dataset: Any) -> Kind:
+    """How a dataset can best be read. A wrapper counts only if its indexing is torch's own."""
+    if isinstance(dataset, Columnar) and _inherits(dataset, "__getbatch__"):
+        return "table"
+    if callable(getattr(type(dataset), "__getbatch__", None)):
+        return "batches"
+    if _is_stock(dataset, Subset):
+        return kind_of(dataset.dataset)
+    if _is_stock(dataset, ConcatDataset):
+        kinds = set(map(kind_of, dataset.datasets))
+        if kinds & {"table", "batches"}:
+            return "batches"
+        same = kinds == {"tensors"} and len(set(map(_tensor_types, dataset.datasets))) == 1
+        return "tensors" if same else "items"
+    if _is_stock(dataset, TensorDataset) and _tensor_types(dataset):
+        return "tensors"
+    return "items"
+
+
+def tables_in(dataset: Any) -> list[Columnar]:
+    if isinstance(dataset, Subset | ConcatDataset):
+        members = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+        return [table for member in members for table in tables_in(member)]
+    return [dataset] if isinstance(dataset, Columnar) else []
+
+
+def open_fetcher(dataset: Any, kind: Kind, collate: Callable[[Any], Any], batched: bool) -> Fetcher:
+    if kind == "items":
+        return _Items(dataset, collate) if batched else _Unbatched(dataset, collate, None)
+    fetcher = _by_batch(dataset)
+    return fetcher if batched or kind == "table" else _Unbatched(dataset, collate, fetcher)
+
+
+def identify(dataset: Any) -> str:
+    """As much as can be known cheaply about which rows a dataset has, in which order."""
+    if isinstance(dataset, Columnar):
+        return dataset._identity()
+    parts: list[int | str | bytes] = [len(dataset) if hasattr(dataset, "__len__") else ""]
+    if _is_stock(dataset, Subset) and kind_of(dataset) != "items":
+        parts += [identify(dataset.dataset), integer_rows(dataset.indices).tobytes()]
+    elif _is_stock(dataset, ConcatDataset):
+        parts += map(identify, dataset.datasets)
+    elif kind_of(dataset) == "tensors":
+        samples = (t[:: len(t) // 256 + 1].detach().cpu().flatten() for t in dataset.tensors)
+        parts += (sample.contiguous().view(torch.uint8).numpy().tobytes() for sample in samples)
+    return digest(*parts).hex()
+
+
+def _by_batch(dataset: Any) -> Fetcher:
+    kind = kind_of(dataset)
+    if kind == "items":
+        return _Collated(_Items(dataset, default_collate))
+    if kind == "table" and isinstance(dataset, Columnar):
+        return TableFetcher(dataset._reader(), len(dataset))
+    if hasattr(type(dataset), "__getbatch__"):
+        return _Batches(dataset)
+    if isinstance(dataset, Subset):
+        inner, rows = _by_batch(dataset.dataset), integer_rows(dataset.indices)
+        rows = np.where(rows < 0, rows + len(dataset.dataset), rows)  # type: ignore[arg-type]
+        if isinstance(inner, TableFetcher):
+            return TableFetcher(inner.reader, len(rows), inner._rows(rows))
+        return _Subset(inner, rows)
+    if isinstance(dataset, ConcatDataset):
+        edges = np.array([0, *dataset.cumulative_sizes])
+        return _Concat([_by_batch(member) for member in dataset.datasets], edges)
+    return _Tensors(dataset)
+
+
+@dataclass
+class _Collated(Fetcher):
+    """A per-item dataset among others that give batches."""
+
+    items: _Items
+
+    def raw(self, indices: Any) -> Any:
+        return self.items.raw(indices.tolist())
+
+
+def _inherits(dataset: Any, method: str) -> bool:
+    return str(getattr(type(dataset), method).__module__).startswith("tabload.")
+
+
+def _is_stock(dataset: Any, wrapper: type) -> bool:
+    return isinstance(dataset, wrapper) and all(
+        getattr(type(dataset), name, None) is getattr(wrapper, name, None)
+        for name in ("__getitem__", "__getitems__", "__len__")
+    )
+
+
+def _tensor_types(dataset: Any) -> tuple[Any, ...]:
+    """Empty unless `index_select` gives what indexing and stacking would."""
+    if isinstance(dataset, Subset | ConcatDataset):
+        return _tensor_types(
+            dataset.dataset if isinstance(dataset, Subset) else dataset.datasets[0]
+        )
+    plain = all(
+        type(t) is torch.Tensor
+        and t.layout == torch.strided
+        and not (t.is_nested or t.is_quantized)
+        for t in dataset.tensors
+    )
+    return tuple((t.dtype, t.shape[1:]) for t in dataset.tensors) if plain else ()

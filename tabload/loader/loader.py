@@ -1,0 +1,197 @@
+"""torch's DataLoader interface. It wires the parts together and owns no algorithm."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.context import BaseContext
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from tabload.loader.course import Course
+from tabload.loader.crew import Crew
+from tabload.loader.fetchers import tables_in
+from tabload.loader.passes import Pass
+from tabload.loader.pipeline import Pipeline
+from tabload.loader.progress import Position
+from tabload.loader.settings import Shard, Shuffle, default_workers, is_iterable, resolve
+from tabload.loader.stats import Meter, Stats
+from tabload.loader.views import RandomView, SamplerView, SequentialView, ShardView
+from tabload.sampling.samplers import OrderedBatchSampler, draw_seed, positive
+
+
+class DataLoader(torch.utils.data.DataLoader[Any]):
+    """Takes every argument of `torch.utils.data.DataLoader`, with its meaning, and these.
+
+    Args:
+        shuffle: `True` is uniform over all rows, and brings an uncached table into memory.
+            `"window"` streams in bounded memory, mixing `window_rows` rows at a time.
+        num_workers: by default, sized to the cores for a `TableDataset`, and 0 for others.
+        prefetch_factor: fetches kept ahead for each worker. By default this is tuned while
+            running, within `prefetch_bytes`.
+        seed: with the epoch, it decides the order. By default it is drawn from `generator`, else
+            from torch's global one.
+        worker_type: `"thread"`, the default for datasets with `__getbatch__`, or `"process"`.
+        transform: run by the workers on every batch: polars expressions (as `with_columns`), a
+            function, or a list of expressions followed by functions.
+        device: where batches arrive, copied ahead from pinned memory.
+        shard: `True` divides the rows among the ranks of `torch.distributed`; or pass
+            `(rank, world_size)`. Ranks take equal steps unless `even_steps` is false.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: Shuffle = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: str | BaseContext | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        window_rows: int | None = None,
+        worker_type: Literal["thread", "process"] | None = None,
+        transform: Any = None,
+        device: torch.device | str | int | None = None,
+        prefetch_bytes: int | None = None,
+        shard: Shard = None,
+        even_steps: bool = True,
+    ) -> None:
+        if shuffle not in (None, False, True, "window"):
+            raise ValueError(f'shuffle must be True, False or "window", not {shuffle!r}')
+        if isinstance(sampler, SamplerView):  # a framework is rebuilding one of our loaders
+            shuffle, sampler = sampler.course.settings.shuffle, None
+        given = sampler if batch_sampler is None else batch_sampler
+        iterable = is_iterable(dataset)
+        if iterable and (shuffle or given is not None):
+            raise ValueError(
+                "an iterable dataset (IterableDataset) decides its own order, so shuffle, sampler "
+                "and batch_sampler do not apply. Shuffle inside it, or use a map-style dataset."
+            )
+        if shuffle and given is not None:
+            raise ValueError(
+                "sampler and batch_sampler options are mutually exclusive with shuffle"
+            )
+        if batch_size is not None:
+            batch_size = positive(batch_size, "batch_size")
+        if num_workers is not None and not isinstance(num_workers, int | np.integer):
+            raise TypeError(f"num_workers must be an integer, not {num_workers!r}")
+
+        self.shuffle = shuffle if shuffle in (None, "window") else bool(shuffle)
+        self.seed, self.window_rows, self.worker_type = seed, window_rows, worker_type
+        self.transform = list(transform) if isinstance(transform, Iterator) else transform
+        self.device, self.prefetch_bytes = device, prefetch_bytes
+        self.shard, self.even_steps = shard, even_steps
+        self._given_sampler = given
+        self._course = _new_course(seed, generator, given, shard)
+        self._crew = Crew()
+        self._meter, self._counted = Meter(), (Position(0, 0), 0)
+
+        view = None
+        if not iterable and (given is None or isinstance(given, OrderedBatchSampler)):
+            # Lightning would replace any other kind with a sampler that cannot stream.
+            own_shards = shard is not None or shuffle == "window" or given is not None
+            kind = ShardView if own_shards else RandomView if shuffle else SequentialView
+            view = kind(dataset, self._course)
+        super().__init__(
+            dataset,
+            batch_size,
+            sampler=view if given is None else sampler,
+            batch_sampler=batch_sampler,
+            num_workers=default_workers(dataset) if num_workers is None else num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self.prefetch_factor = prefetch_factor  # None means tuned here, not 2
+        if view is not None:
+            vars(self)["sampler"] = view
+        self._course.settings = settings = resolve(self)
+        if settings.transform.expressions is not None and settings.kind == "table":
+            [table] = tables_in(dataset)
+            if table._schema_is_known():
+                settings.transform.expressions.outputs(table.schema)  # fails now, not in a worker
+
+    def __iter__(self) -> Pass:  # type: ignore[override]
+        return Pass(self)
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, for this rank."""
+        self._course.settings = settings = resolve(self)
+        if settings.foreign is not None:
+            return len(settings.foreign)
+        if settings.kind != "iterable":
+            return self._course.steps()
+        rows, size = len(settings.dataset), settings.batch_size or 1
+        return rows // size if settings.drop_last else -(-rows // size)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way, else of the next one."""
+        return self._course.progress.place().epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch, and tell the sampler or dataset if it has `set_epoch`."""
+        self._course.progress.set_epoch(epoch)
+        given: Any = self._given_sampler
+        listeners: list[Any] = [given, getattr(given, "sampler", None), self.dataset]
+        for told in listeners:
+            if hasattr(told, "set_epoch") and not isinstance(told, OrderedBatchSampler):
+                told.set_epoch(self._course.progress.upcoming().epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small plain data from which to resume after the last batch that was delivered."""
+        return self._course.state()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from saved state, whatever `set_epoch` says."""
+        self._course.settings = resolve(self)
+        self._course.load(state_dict)
+
+    def stats(self) -> Stats:
+        """Where the time went in the current or latest pass. Print it for advice."""
+        position, first = self._counted
+        return self._meter.report(position.steps - first)
+
+    def check_worker_number_rationality(self) -> None:
+        """Not torch's warning: more workers than cores is right for a dataset that waits."""
+
+    def _begin(self, meter: Meter) -> tuple[Position, Pipeline]:
+        course = self._course
+        course.settings = resolve(self)
+        position = course.begin()
+        self._meter, self._counted = meter, (position, position.steps)
+        return position, Pipeline(course.settings, position, course.place()[0], self._crew, meter)
+
+
+def _new_course(seed: Any, generator: torch.Generator | None, sampler: Any, shard: Shard) -> Course:
+    if seed is None and isinstance(sampler, OrderedBatchSampler):
+        seed = sampler._seed
+    if seed is None and generator is None and isinstance(shard, tuple | list):
+        seed = 0  # these ranks have no channel over which to agree on another
+    if seed is None:
+        return Course(draw_seed(generator), drawn=True, sharded=shard is True)
+    if not isinstance(seed, int | np.integer):
+        raise TypeError(f"seed must be an integer, not {seed!r}")
+    return Course(operator.index(seed), drawn=False, sharded=shard is True)

@@ -1,0 +1,125 @@
+"""The iterator that a loader returns."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any, Protocol
+
+from tabload.loader.pipeline import Pipeline
+from tabload.loader.progress import Position
+from tabload.loader.stats import Meter, timed
+
+_NONE = object()
+
+
+class Owner(Protocol):
+    def __len__(self) -> int: ...
+
+    def _begin(self, meter: Meter) -> tuple[Position, Pipeline]: ...
+
+
+class Pass:
+    """One epoch, chosen at the first `next()`. Dropping it stops its workers."""
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._ready: Iterator[Any] = iter(())
+        self._position = Position(0, 0)
+        self._pipeline: Pipeline | None = None
+        self._meter: Meter | None = None
+        self._failure: BaseException | None = None
+        self._resumed_at = 0
+
+    def __iter__(self) -> Pass:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._owner)
+
+    def __next__(self) -> Any:
+        batch = next(self._ready, _NONE)
+        while batch is _NONE:
+            self._refill()
+            batch = next(self._ready, _NONE)
+        self._position.steps += 1
+        return batch
+
+    def _refill(self) -> None:
+        self._ready = iter(())  # lets the last fetch's memory go before the next is asked for
+        if self._position.finished and self._position.steps != self._resumed_at:
+            self._stop_clock()
+            raise StopIteration
+        self._meter = self._meter or Meter()
+        try:
+            with timed(self._meter.seconds, "wait"):
+                more = self._take()
+        except BaseException as error:
+            self._fail(error)
+            raise
+        if not more:
+            self._stop_clock()
+            raise StopIteration
+
+    def _take(self) -> bool:
+        if self._failure is not None:
+            raise self._failure
+        pipeline, position = self._pipeline or self._start(), self._position
+        fetched = None if position.finished else next(pipeline, None)
+        if fetched is None:
+            position.last_step = position.steps
+            pipeline.close("finished")
+            if self._resumed_at and position.steps == self._resumed_at:
+                # The state was saved after a last batch that was not known to be the last.
+                self._start()
+                return True
+            return False
+        step = position.steps + len(fetched.sizes)
+        self._ready, self._failure = iter(fetched.batches), fetched.failure
+        _move_cursors(position, fetched.cursor)
+        if self._failure is None and pipeline.ends_at(step):
+            # Now, since some trainers never ask for the batch after the last.
+            position.last_step = step
+            pipeline.close("finished")
+        return True
+
+    def _start(self) -> Pipeline:
+        assert self._meter is not None
+        self._position, self._pipeline = self._owner._begin(self._meter)
+        self._resumed_at = self._position.steps
+        weakref.finalize(self, _abandon, self._pipeline, self._meter).atexit = False
+        return self._pipeline
+
+    def _fail(self, error: BaseException) -> None:
+        """A traceback can keep this iterator alive for long, so stop the workers now."""
+        pipeline = self._pipeline
+        if pipeline is not None:
+            pipeline.close("abandoned" if isinstance(error, Exception) else "broken")
+        if pipeline is not None and pipeline.can_skip and isinstance(error, Exception):
+            self._position.steps += 1
+        elif self._failure is None or self._failure is error:
+            self._failure = RuntimeError(
+                f"this pass ended with {type(error).__name__}: {error}. Iterate over the loader "
+                "again, after load_state_dict(state_dict()) to go on from the same batch."
+            )
+
+    def _stop_clock(self) -> None:
+        if self._meter is not None:
+            self._meter.ended = self._meter.ended or perf_counter()
+
+
+def _move_cursors(position: Position, worker_cursor: Any) -> None:
+    cursors = position.cursors
+    if worker_cursor is not None:
+        worker, cursor = worker_cursor
+        workers = list(cursors[position.steps]["workers"])
+        workers[worker] = cursor
+        cursors[position.steps + 1] = {"next": (worker + 1) % len(workers), "workers": workers}
+    while cursors and (oldest := next(iter(cursors))) < position.steps:
+        del cursors[oldest]
+
+
+def _abandon(pipeline: Pipeline, meter: Meter) -> None:
+    meter.ended = meter.ended or perf_counter()
+    pipeline.close("abandoned")

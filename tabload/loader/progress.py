@@ -1,0 +1,139 @@
+"""Which epoch comes next, how far the current one has got, and both as saved state."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any
+
+from tabload.errors import StateError
+from tabload.sampling.shares import Leg
+
+VERSION = 1
+
+
+@dataclass(slots=True)
+class Position:
+    """A place in an epoch. Its pass moves it with every batch that it delivers."""
+
+    seed: int
+    epoch: int
+    legs: list[Leg] = field(default_factory=list)  # the last is under way; `steps` counts it
+    steps: int = 0
+    last_step: int | None = None  # once it is known
+    #: By step: where the user's sampler or iterable dataset stood after that many batches.
+    cursors: dict[int, Any] = field(default_factory=dict)
+    exact: bool = True
+
+    @property
+    def finished(self) -> bool:
+        return self.steps == self.last_step
+
+    def walked(self) -> list[Leg]:
+        legs = [*self.legs[:-1], replace(self.legs[-1], steps=self.steps)] if self.legs else []
+        return [leg for leg in legs if leg.steps]
+
+    def continued(self, leg: Leg) -> Position:
+        """This place, to go on from under the arrangement `leg`."""
+        legs, steps = self.walked(), 0
+        if legs and replace(legs[-1], steps=0) == leg:
+            steps = legs.pop().steps
+        cursors = {steps: self.cursors.get(self.steps)}
+        return Position(self.seed, self.epoch, [*legs, leg], steps, cursors=cursors)
+
+
+class Progress:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.loaded: Position | None = None
+        self._current: Position | None = None
+        self._next_epoch = 0
+        self._offset = 0
+
+    def place(self) -> Position:
+        """What saved state would resume from."""
+        if self.loaded is not None:
+            return self.loaded
+        if self._current is not None and not self._current.finished:
+            return self._current
+        return Position(self.seed, self._next_epoch)
+
+    def upcoming(self) -> Position:
+        return self.loaded or Position(self.seed, self._next_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._next_epoch = epoch = operator.index(epoch)
+        if self._current is not None and self._current.epoch != epoch:
+            self._current = None
+
+    def set_epoch_by_sampler(self, epoch: int) -> None:
+        """Some frameworks count from 0 again after a resume. Go on from the saved epoch."""
+        if self.loaded is not None:
+            self._offset = self.loaded.epoch - epoch
+        self.set_epoch(epoch + self._offset)
+
+    def begin(self, leg: Leg) -> Position:
+        self._current = position = self.upcoming().continued(leg)
+        self.loaded, self._next_epoch = None, position.epoch + 1
+        return position
+
+    def load(self, position: Position) -> None:
+        self.loaded, self.seed, self._current, self._offset = position, position.seed, None, 0
+
+
+def to_state(position: Position, data: str, order: str, cursor: Any) -> dict[str, Any]:
+    state = {
+        "version": VERSION,
+        "data": data,
+        "order": order,
+        "seed": position.seed,
+        "epoch": position.epoch,
+        "legs": [[int(number) for number in astuple(leg)] for leg in position.walked()],
+    }
+    if cursor is not None:
+        state["cursor"] = copy.deepcopy(cursor)
+    if not position.exact and position.steps:
+        state["unordered"] = True
+    return state
+
+
+def from_state(state: Mapping[str, Any], data: str, order: str) -> Position:
+    try:
+        if state["version"] > VERSION:
+            raise StateError(
+                f"the state has format version {state['version']}, and this tabload reads up to "
+                f"{VERSION}. Upgrade tabload."
+            )
+        seed, epoch = operator.index(state["seed"]), operator.index(state["epoch"])
+        legs = [_leg(*map(operator.index, numbers)) for numbers in state["legs"]]
+        saved_data, saved_order = state["data"], state["order"]
+    except (KeyError, TypeError) as error:
+        raise StateError(
+            f"this is not the state of a tl.DataLoader ({type(error).__name__}: {error}). Pass "
+            "what its state_dict() returned."
+        ) from None
+    afresh = "To start an epoch afresh, skip load_state_dict and call set_epoch."
+    if saved_data != data:
+        raise StateError(
+            f"the state was saved for other data: the rows, their order or the column names "
+            f"differ. {afresh}"
+        )
+    if saved_order != order:
+        raise StateError(
+            f"the state was saved with {saved_order}, but this loader has {order}. {afresh}"
+        )
+    if state.get("unordered"):
+        raise StateError(
+            f"the state was saved mid-epoch with in_order=False, so which rows came is unknown. "
+            + afresh
+        )
+    steps = legs[-1].steps if legs else 0
+    return Position(seed, epoch, legs, steps, cursors={steps: copy.deepcopy(state.get("cursor"))})
+
+
+def _leg(world: int, size: int, drop_last: int, even: int, steps: int) -> Leg:
+    if not (0 < world <= 1 << 24 and size > 0 and steps > 0):
+        raise TypeError(f"{steps} steps of {size} rows on {world} ranks is not a position")
+    return Leg(world, size, bool(drop_last), bool(even), steps)

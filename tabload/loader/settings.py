@@ -1,0 +1,190 @@
+"""A loader's arguments, checked and resolved."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.context import BaseContext
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import IterableDataset, default_collate, default_convert
+
+from tabload.device import check_device
+from tabload.loader.fetchers import Kind, kind_of, tables_in
+from tabload.loader.jobs import Transform, split_transform
+from tabload.machine import usable_cores
+from tabload.plan.transform import BatchExpressions
+from tabload.sampling.samplers import OrderedBatchSampler, positive
+from tabload.workers.start import choose_context
+
+Shuffle = bool | Literal["window"] | None
+Shard = bool | tuple[int, int] | None
+
+# More threads than this only compete for memory bandwidth.
+_MOST_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    dataset: Any
+    kind: Kind | Literal["iterable"]
+    batch_size: int | None
+    drop_last: bool
+    shuffle: Shuffle
+    window_rows: int | None
+    built_in: OrderedBatchSampler | None
+    foreign: Any  # the user's own source of indices: of batches, or with no batch_size, of keys
+    batched: bool
+    collate: Callable[[Any], Any]
+    transform: Transform
+    workers: int
+    context: BaseContext | None  # None for threads
+    persistent: bool
+    worker_init_fn: Callable[[int], None] | None
+    prefetch_factor: int | None
+    prefetch_bytes: int | None
+    timeout: float
+    in_order: bool
+    pin_memory: bool
+    device: torch.device | None
+    shard: Shard
+    even_steps: bool
+
+
+def is_iterable(dataset: Any) -> bool:
+    if hasattr(type(dataset), "__getbatch__"):
+        return False
+    if isinstance(dataset, IterableDataset):
+        return True
+    if hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__"):
+        return False
+    if not hasattr(dataset, "__iter__"):
+        raise TypeError(
+            f"a dataset needs __getbatch__, __getitem__ or __iter__; {type(dataset).__name__} has "
+            "none of them"
+        )
+    return True
+
+
+def default_workers(dataset: Any) -> int:
+    if kind_of(dataset) != "table":
+        return 0
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    share = usable_cores() // max(int(ranks) if ranks.isdigit() else 1, 1)
+    return min(max(share, 1), _MOST_DEFAULT_WORKERS)
+
+
+def resolve(loader: Any) -> Settings:
+    """From the loader's attributes, which, as in torch, may be changed between passes."""
+    dataset, sampler = loader.dataset, loader._given_sampler
+    built_in = sampler if isinstance(sampler, OrderedBatchSampler) else None
+    batched = loader.batch_sampler is not None
+    if built_in is not None and type(built_in).__iter__ is not OrderedBatchSampler.__iter__:
+        built_in = None  # a subclass with an order of its own
+    if built_in is not None and built_in is not loader.batch_sampler:
+        raise ValueError(f"{type(built_in).__name__} yields batches: pass it as batch_sampler=")
+    foreign = None
+    if sampler is not None and built_in is None:
+        foreign = loader.batch_sampler if batched else sampler
+    kind = _kind(loader, batched, foreign is not None)
+
+    exprs, functions = split_transform(loader.transform)
+    tables = tables_in(dataset)
+    notes = tables[0]._column_notes if tables else dict
+    expressions = BatchExpressions(exprs, notes) if exprs else None
+
+    if loader.worker_type not in (None, "thread", "process"):
+        raise ValueError(f"worker_type must be 'thread' or 'process', not {loader.worker_type!r}")
+    if loader.worker_type == "thread" and loader.multiprocessing_context is not None:
+        raise ValueError("multiprocessing_context is for processes, but worker_type is 'thread'")
+    threads = kind in ("table", "batches") and loader.multiprocessing_context is None
+    threads = threads if loader.worker_type is None else loader.worker_type == "thread"
+    workers = positive(loader.num_workers, "num_workers") if loader.num_workers != 0 else 0
+    context = None
+    if workers and not threads:
+        uses_polars = bool(exprs or tables or _holds_a_table(dataset))
+        context = choose_context(loader.multiprocessing_context, uses_polars=uses_polars)
+    if loader.timeout and not workers:
+        raise ValueError("timeout is for waiting on workers, so it needs num_workers above 0")
+    if loader.window_rows is not None and loader.shuffle is True:
+        raise ValueError('window_rows is for streaming: pass shuffle="window", not shuffle=True')
+
+    return Settings(
+        dataset=dataset,
+        kind=kind,
+        batch_size=loader.batch_size,
+        drop_last=loader.drop_last,
+        shuffle=loader.shuffle,
+        window_rows=_optional(loader.window_rows, "window_rows"),
+        built_in=built_in,
+        foreign=foreign,
+        batched=batched,
+        collate=loader.collate_fn,
+        transform=Transform(expressions, functions),
+        workers=workers,
+        context=context,
+        persistent=loader.persistent_workers,
+        worker_init_fn=loader.worker_init_fn,
+        prefetch_factor=_optional(loader.prefetch_factor, "prefetch_factor"),
+        prefetch_bytes=_optional(loader.prefetch_bytes, "prefetch_bytes"),
+        timeout=loader.timeout,
+        in_order=loader.in_order,
+        pin_memory=loader.pin_memory,
+        device=check_device(loader.device),
+        shard=_shard(loader.shard, kind == "iterable", foreign is not None),
+        even_steps=loader.even_steps,
+    )
+
+
+def _kind(loader: Any, batched: bool, has_sampler: bool) -> Kind | Literal["iterable"]:
+    dataset = loader.dataset
+    if is_iterable(dataset):
+        return "iterable"
+    if not (has_sampler or hasattr(dataset, "__len__")):
+        raise TypeError(f"{type(dataset).__name__} needs __len__, or the loader needs a sampler")
+    kind, collates = kind_of(dataset), loader.collate_fn not in (default_collate, default_convert)
+    if kind == "tensors" and (loader.collate_fn is not default_collate or not batched):
+        return "items"
+    if kind in ("table", "batches") and collates:
+        raise ValueError(
+            "this dataset gives whole batches through __getbatch__, so there is nothing for "
+            "collate_fn to collate. Pass the function as transform= instead."
+        )
+    by_item = kind != "table" and hasattr(dataset, "__getitem__")
+    if not (batched or has_sampler or by_item):
+        raise ValueError("this dataset is read by the batch, so batch_size cannot be None")
+    return kind
+
+
+def _shard(shard: Any, iterable: bool, foreign: bool) -> Shard:
+    if shard is None or shard is False:
+        return shard
+    if iterable or foreign:
+        raise ValueError(
+            f"shard= cannot divide {'an iterable dataset' if iterable else 'your own sampler'}, "
+            "which must choose each rank's rows itself. Leave shard out"
+            + ("." if iterable else ", or use shuffle= or one of tabload's batch samplers.")
+        )
+    if shard is True:
+        return True
+    pair = tuple(shard) if isinstance(shard, tuple | list) else ()
+    if (
+        len(pair) != 2
+        or not all(hasattr(n, "__index__") for n in pair)
+        or not 0 <= pair[0] < pair[1]
+    ):
+        raise ValueError(
+            f"shard must be a bool, or (rank, world_size) with rank below world_size, not {shard!r}"
+        )
+    return int(pair[0]), int(pair[1])
+
+
+def _holds_a_table(dataset: Any) -> bool:
+    """A user's dataset around one of ours may need polars in its workers."""
+    return any(map(tables_in, getattr(dataset, "__dict__", {}).values()))
+
+
+def _optional(value: Any, name: str) -> int | None:
+    return None if value is None else positive(value, name)

@@ -1,0 +1,140 @@
+"""Where a pass's time went."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import perf_counter
+
+import torch
+from torch.autograd import profiler
+
+from tabload.machine import format_bytes
+
+STAGES = ("read", "transform", "gather", "copy")
+
+_WORTH_MENDING = 0.05
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Figures for a loader's current or latest pass. Print it for a table and advice."""
+
+    rows: int
+    batches: int
+    seconds: float
+    rows_per_second: float
+    first_batch_seconds: float
+    wait_fraction: float  #: of `seconds`, spent waiting for the loader
+    stage_seconds: Mapping[str, float]  #: read, transform, gather and copy, summed over workers
+    queue_depth: int  #: fetches kept ahead
+    bytes_held: int  #: the most that finished fetches held at once
+    advice: str
+
+    def __str__(self) -> str:
+        lines = {
+            "rows/s": f"{self.rows_per_second:,.0f} ({self.rows:,} rows, {self.batches:,} batches)",
+            "first batch": f"{self.first_batch_seconds:.3f} s",
+            "waiting": f"{self.wait_fraction:.1%} of {self.seconds:.3f} s",
+            **{stage: f"{seconds:.3f} s" for stage, seconds in self.stage_seconds.items()},
+            "queue depth": f"{self.queue_depth} fetches",
+            "bytes held": format_bytes(self.bytes_held),
+        }
+        return "\n".join([*(f"{name:<13}{value}" for name, value in lines.items()), self.advice])
+
+
+class timed:
+    """Adds the time inside it to `seconds[stage]`, and shows in a running `torch.profiler`."""
+
+    __slots__ = ("_seconds", "_span", "_stage", "_start")
+
+    def __init__(self, seconds: dict[str, float], stage: str) -> None:
+        self._seconds, self._stage = seconds, stage
+
+    def __enter__(self) -> None:
+        self._span = _span(self._stage) if profiler._is_profiler_enabled else None
+        self._start = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        elapsed = perf_counter() - self._start
+        self._seconds[self._stage] = self._seconds.get(self._stage, 0.0) + elapsed
+        if self._span is not None:
+            self._span.__exit__(None, None, None)
+
+
+def _span(stage: str) -> torch.profiler.record_function:
+    span = torch.profiler.record_function(f"tabload.{stage}")
+    span.__enter__()  # type: ignore[no-untyped-call]
+    return span
+
+
+class Meter:
+    """Counts by the fetch, not by the batch, so that counting costs next to nothing."""
+
+    def __init__(self) -> None:
+        self.started = perf_counter()
+        self.ended: float | None = None
+        self.first_batch = 0.0
+        self.seconds: dict[str, float] = {}  # the training thread's own, "wait" among them
+        self.depth = 0
+        self.remedies: Mapping[str, tuple[str, str]] = {}  # by stage: the cause, what to change
+        self._workers = dict.fromkeys(STAGES, 0.0)
+        self._unmarked: set[str] = set()
+        self._held = self._most_held = self._rows = self._batches = 0
+        self._sizes: list[int] = []
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type[Meter], tuple[()]]:
+        return Meter, ()
+
+    def produced(self, seconds: Mapping[str, float], nbytes: int) -> None:
+        with self._lock:
+            for stage, spent in seconds.items():
+                self._workers[stage] += spent
+            self._unmarked.update(seconds)
+            self._held += nbytes
+            self._most_held = max(self._most_held, self._held)
+
+    def add_own(self, seconds: Mapping[str, float]) -> None:
+        for stage, spent in seconds.items():
+            self.seconds[stage] = self.seconds.get(stage, 0.0) + spent
+
+    def consumed(self, sizes: list[int], nbytes: int) -> None:
+        self.first_batch = self.first_batch or perf_counter() - self.started
+        self._rows += sum(self._sizes)
+        self._batches += len(self._sizes)
+        self._sizes = sizes
+        if nbytes:
+            with self._lock:
+                self._held -= nbytes
+                stages, self._unmarked = self._unmarked, set()
+            if profiler._is_profiler_enabled:
+                # By default the profiler sees only its own thread, so mark workers' stages on it.
+                for stage in stages:
+                    _span(stage).__exit__(None, None, None)
+
+    def report(self, batches: int) -> Stats:
+        seconds = (self.ended or perf_counter()) - self.started
+        rows = self._rows + sum(self._sizes[: batches - self._batches])
+        stages = {stage: self._workers[stage] + self.seconds.get(stage, 0.0) for stage in STAGES}
+        waited = min(self.seconds.get("wait", 0.0) / seconds, 1.0)
+        if not batches:
+            advice = "No batch has been taken yet."
+        elif waited < _WORTH_MENDING:
+            advice = "The loader kept up with training: nothing to change."
+        else:
+            cause, remedy = self.remedies[max(stages, key=stages.__getitem__)]
+            advice = f"{waited:.0%} of the time went to waiting on {cause}: {remedy}"
+        return Stats(
+            rows,
+            batches,
+            seconds,
+            rows / seconds,
+            self.first_batch,
+            waited,
+            stages,
+            self.depth,
+            self._most_held,
+            advice,
+        )

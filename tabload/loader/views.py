@@ -1,0 +1,54 @@
+"""A loader's own order, seen as the `sampler` that code written for torch expects to find."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DistributedSampler, RandomSampler, Sampler, SequentialSampler
+
+from tabload.loader.course import Course
+from tabload.loader.tasks import as_list
+
+
+class SamplerView(Sampler[int]):
+    """The rows of the loader's next pass. The loader itself never reads them one by one."""
+
+    def __init__(self, dataset: Any, course: Course) -> None:
+        self.data_source = self.dataset = dataset
+        self.course = course
+
+    def set_epoch(self, epoch: int) -> None:
+        self.course.progress.set_epoch_by_sampler(epoch)
+
+    def __len__(self) -> int:
+        return self.course.own_rows()
+
+    def __iter__(self) -> Iterator[int]:
+        schedule = self.course.upcoming_schedule()
+        for step in range(0, schedule.steps, 64):
+            yield from as_list(schedule.batches(step, min(step + 64, schedule.steps))[0])
+
+
+class SequentialView(SamplerView, SequentialSampler):
+    pass
+
+
+class RandomView(SamplerView, RandomSampler):
+    replacement, generator, _num_samples = False, None, None
+
+
+class ShardView(SamplerView, DistributedSampler[int]):
+    """Lightning adds no sampler of its own to a loader that has one of these."""
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self.course.place()[0]
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self.course.place()[1]
+
+    @property
+    def shuffle(self) -> bool:  # type: ignore[override]
+        return bool(self.course.settings.shuffle)

@@ -1,0 +1,141 @@
+"""The columns that one `select` or `with_columns` gives, and what each is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from tabload.errors import SchemaError
+from tabload.plan.expressions import Evaluator, missing_column, resolve
+from tabload.plan.stacking import element_type, loose_stack
+from tabload.plan.terms import Term
+from tabload.sources.table import Note, frame_of
+
+
+@dataclass(frozen=True)
+class Output:
+    keys: tuple[str, ...]  # input columns, or results of `Outputs.computed`
+    dtype: pl.DataType
+    note: Note
+    stacks: bool = False
+
+
+class Outputs:
+    """Resolves terms against a schema. Columns that are only picked or renamed bypass polars."""
+
+    def __init__(
+        self, schema: pl.Schema, notes: Mapping[str, Note], terms: Sequence[Term], keep: bool
+    ) -> None:
+        self._input = schema
+        self._tag = "#"
+        while any(name.startswith(self._tag) for name in schema):
+            self._tag += "#"
+        exprs = [expr for term in terms for expr in term.exprs]
+        picks = [self._picked(expr) for expr in exprs]
+        #: Expressions by number. Each result's key is a tag, that number, and its own name.
+        self.computed = {
+            i: expr.name.prefix(f"{self._tag}{i}:")
+            for i, expr in enumerate(exprs)
+            if picks[i] is None
+        }
+        self.evaluator = Evaluator(schema, list(self.computed.values()))
+        parts: list[list[tuple[str, str]]] = [pick or [] for pick in picks]
+        for key in self.evaluator.outputs:
+            parts[self.number(key)].append((key.split(":", 1)[1], key))
+        self.picks_any = any(picks)
+
+        self.columns: dict[str, Output] = {}
+        remaining = iter(parts)
+        for term in terms:
+            self._add(term, [part for _ in term.exprs for part in next(remaining)], notes)
+        if keep:
+            kept = {n: Output((n,), dtype, notes.get(n, Note())) for n, dtype in schema.items()}
+            self.columns = kept | self.columns
+        self.schema = pl.Schema({name: output.dtype for name, output in self.columns.items()})
+        self.notes = {name: o.note for name, o in self.columns.items() if o.note != Note()}
+
+    def number(self, key: str) -> int:
+        return int(key[len(self._tag) : key.index(":")])
+
+    def keys(self, columns: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(key for name in columns for key in self.columns[name].keys))
+
+    def assemble(
+        self, values: Mapping[str, pl.Series], height: int, columns: Sequence[str]
+    ) -> pl.DataFrame:
+        """The columns, from the values of their keys. Stacks are left loose."""
+        built = {}
+        for name in columns:
+            output = self.columns[name]
+            parts = [_broadcast(values[key], height) for key in output.keys]
+            if output.stacks:
+                assert isinstance(output.dtype, pl.Array)
+                inner = output.dtype.inner
+                assert isinstance(inner, pl.DataType)
+                built[name] = loose_stack(name, parts, output.note.stacked, inner)
+            else:
+                built[name] = parts[0]
+        return frame_of(built, height)
+
+    def _picked(self, expr: pl.Expr) -> list[tuple[str, str]] | None:
+        """(output name, input name) pairs, if the expression computes nothing."""
+        bare = expr if expr.meta.is_column() else _unaliased(expr)
+        if bare.meta.is_column():
+            source = bare.meta.output_name()
+            if source not in self._input:
+                raise missing_column(f"there is no column {source!r}", self._input)
+            return [(source if bare is expr else expr.meta.output_name(), source)]
+        if expr.meta.is_column_selection():
+            return [(name, name) for name in resolve(self._input, lambda f: f.select(expr))]
+        return None
+
+    def _add(self, term: Term, parts: list[tuple[str, str]], notes: Mapping[str, Note]) -> None:
+        computed = self.evaluator.outputs
+        dtypes = [computed[key] if key in computed else self._input[key] for _, key in parts]
+        if term.stacked:
+            names = tuple(name for name, _ in parts)
+            name = term.name if term.name is not None else names[0] if names else ""
+            inner = element_type(name, list(zip(names, dtypes, strict=True)), term.dtype)
+            keys, note = tuple(key for _, key in parts), Note(term.arrow, names)
+            added = [(name, Output(keys, pl.Array(inner, len(keys)), note, stacks=True))]
+        else:
+            added = []
+            for (name, key), dtype in zip(parts, dtypes, strict=True):
+                note = notes.get(key, Note())
+                added.append(
+                    (name, Output((key,), dtype, Note(note.arrow or term.arrow, note.stacked)))
+                )
+        for name, output in added:
+            if name in self.columns:
+                raise SchemaError(f"two outputs are named {name!r}. Rename one with .alias().")
+            self.columns[name] = output
+
+
+def _unaliased(expr: pl.Expr) -> pl.Expr:
+    """`expr` without an outermost `.alias()`."""
+    name = expr.meta.output_name(raise_if_undetermined=False)
+    inputs = expr.meta.pop()
+    if name is not None and len(inputs) == 1 and expr.meta.eq(inputs[0].alias(name)):
+        return inputs[0]
+    return expr
+
+
+def _broadcast(values: pl.Series, height: int) -> pl.Series:
+    if len(values) == height:
+        return values
+    if len(values) == 1:
+        return values.new_from_index(0, height)
+    raise pl.exceptions.ShapeError(f"it gave {len(values):,} values for {height:,} rows")
+
+
+def by_name(frame: pl.DataFrame) -> dict[str, pl.Series]:
+    return dict(zip(frame.columns, frame.get_columns(), strict=True))
+
+
+def pick(frame: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
+    """Columns by their exact names: `*` and `^...$` are not patterns here."""
+    if frame.columns == list(columns):
+        return frame
+    return frame_of({name: frame.get_column(name) for name in columns}, frame.height)

@@ -1,0 +1,68 @@
+"""Ruling out groups of rows from their statistics and partition keys alone."""
+
+import operator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tabload.plan.expressions import Evaluator, is_row_wise
+from tabload.sources.table import Table
+
+
+def possible_groups(table: Table, predicates: Sequence[pl.Expr]) -> NDArray[np.bool_]:
+    """False for each group in which no row can satisfy every predicate."""
+    possible = np.ones(len(table.edges()) - 1, bool)
+    for predicate in predicates:
+        for condition in _conjuncts(predicate):
+            try:
+                for verdict in _verdicts(table, condition):
+                    possible &= np.broadcast_to(verdict.to_numpy(), possible.shape)
+            except pl.exceptions.PolarsError:
+                continue  # the scan will report it, with the file
+    return possible
+
+
+def _conjuncts(predicate: pl.Expr) -> Iterator[pl.Expr]:
+    inputs = predicate.meta.pop()[::-1]
+    if len(inputs) == 2 and predicate.meta.eq(inputs[0] & inputs[1]):
+        yield from (*_conjuncts(inputs[0]), *_conjuncts(inputs[1]))
+    elif len(inputs) == 3 and any(
+        predicate.meta.eq(inputs[0].is_between(inputs[1], inputs[2], closed))
+        for closed in ("both", "left", "right", "none")
+    ):
+        yield from (inputs[0] >= inputs[1], inputs[0] <= inputs[2], predicate)
+    else:
+        yield predicate
+
+
+def _verdicts(table: Table, condition: pl.Expr) -> Iterator[pl.Series]:
+    """Tests, one value a group, that every group with a matching row passes."""
+    if not is_row_wise(condition, table.schema):
+        return
+    evaluator = Evaluator(table.schema, [condition])
+    outputs = evaluator.outputs.names()
+    bounds = {name: table.bounds(name) for name in evaluator.inputs(outputs)}
+    keys = [known.low.alias(name) for name, known in bounds.items() if known and known.constant]
+    if keys and len(keys) == len(bounds):
+        yield evaluator.evaluate(pl.DataFrame(keys), outputs).to_series().fill_null(False)
+        return
+    operands = condition.meta.pop()[::-1]
+    if len(operands) != 2 or len(bounds) != 1:
+        return
+    [(name, known)], (left, right) = bounds.items(), operands
+    column, value = (left, right) if left.meta.is_column() else (right, left)
+    if known is None or not column.meta.is_column() or not value.meta.is_scalar():
+        return
+    low, high = (end.alias(name).to_frame() for end in (known.low, known.high))
+    if condition.meta.eq(left == right):
+        checks = [(low, column <= value), (high, column >= value)]
+    elif any(condition.meta.eq(compare(left, right)) for compare in (operator.lt, operator.le)):
+        checks = [(low if column is left else high, condition)]
+    elif any(condition.meta.eq(compare(left, right)) for compare in (operator.gt, operator.ge)):
+        checks = [(high if column is left else low, condition)]
+    else:
+        return
+    for ends, check in checks:
+        yield ends.select(check).to_series().fill_null(True)

@@ -1,0 +1,53 @@
+"""The expressions in a loader's `transform`: `with_columns` on one batch."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import polars as pl
+
+from tabload.forking import require_polars
+from tabload.plan.expressions import explained, is_row_wise, is_unseeded
+from tabload.plan.outputs import Outputs, by_name
+from tabload.plan.stacking import tighten
+from tabload.plan.terms import parse
+from tabload.sources.table import Note
+
+
+class BatchExpressions:
+    def __init__(self, exprs: Iterable[pl.Expr], notes: Callable[[], Mapping[str, Note]]) -> None:
+        """`notes` is asked at first use, since the answer may take building a cache."""
+        self._exprs = tuple(exprs)
+        self._terms = parse(self._exprs)
+        self._notes = notes
+        self._resolved: tuple[pl.Schema, Outputs] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_resolved": None}
+
+    def __eq__(self, other: object) -> bool:
+        """The very same expression objects: `==` on expressions builds another."""
+        theirs = other._exprs if isinstance(other, BatchExpressions) else ()
+        return [*map(id, self._exprs)] == [*map(id, theirs)]
+
+    def are_row_wise(self, schema: pl.Schema) -> bool:
+        """Whether several batches at once give the same values as each on its own."""
+        exprs = self.outputs(schema).computed.values()
+        return all(is_row_wise(expr, schema) and not is_unseeded(expr) for expr in exprs)
+
+    def outputs(self, schema: pl.Schema) -> Outputs:
+        resolved = self._resolved
+        if resolved is None or resolved[0] != schema:
+            outputs = Outputs(schema, self._notes(), self._terms, keep=True)
+            resolved = self._resolved = schema, outputs
+        return resolved[1]
+
+    def apply(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
+        """The new frame, and the columns of it that are to stay Arrow."""
+        require_polars()
+        outputs = self.outputs(frame.schema)
+        with explained(lambda: None):
+            values = by_name(frame)
+            if keys := outputs.evaluator.outputs.names():
+                values |= by_name(outputs.evaluator.evaluate(frame, keys))
+            result = outputs.assemble(values, frame.height, outputs.schema.names())
+        untouched = [name for name, note in outputs.notes.items() if note.arrow]
+        return tighten(result, outputs.schema), untouched

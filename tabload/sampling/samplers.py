@@ -1,0 +1,287 @@
+"""Batch samplers that shard and resume exactly, with no Python work per row."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Sampler
+
+from tabload import kernels
+from tabload.hashing import derive_key, digest, hash_integers, unit_interval
+from tabload.indices import Rows, Selection, as_rows
+from tabload.permutation import Permutation
+from tabload.sampling.orders import LaneSchedule, Schedule
+from tabload.sampling.shares import Lane, Leg
+
+
+class OrderedBatchSampler(Sampler[list[int]], ABC):
+    """Under `tl.DataLoader`, the loader's seed, epoch and shard apply. Elsewhere, each pass is
+    the next epoch of `seed`, or of a seed drawn from torch."""
+
+    def __init__(self, rows: int, size: int, drop_last: bool, seed: int | None) -> None:
+        self._rows, self._size, self._drop_last = rows, size, drop_last
+        self._seed = None if seed is None else operator.index(seed)
+        self._drawn_seed: int | None = None
+        self._epoch: int | None = None
+
+    @abstractmethod
+    def _schedule(self, seed: int, epoch: int, legs: Sequence[Leg], rank: int) -> Schedule: ...
+
+    @abstractmethod
+    def _identity(self) -> str: ...
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = operator.index(epoch)
+
+    def __len__(self) -> int:
+        return self._whole(0, 0).steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if self._drawn_seed is None:
+            self._drawn_seed = draw_seed(None) if self._seed is None else self._seed
+        epoch = self._epoch or 0
+        self._epoch = epoch + 1
+        schedule = self._whole(self._drawn_seed, epoch)
+        for step in range(schedule.steps):
+            yield as_rows(schedule.batches(step, step + 1)[0]).tolist()
+
+    def _whole(self, seed: int, epoch: int) -> Schedule:
+        return self._schedule(seed, epoch, [Leg(1, self._size, self._drop_last, True)], 0)
+
+
+class WeightedBatchSampler(OrderedBatchSampler):
+    """Draws `num_samples` rows an epoch (by default, as many as there are) by their weights."""
+
+    def __init__(
+        self,
+        weights: Any,
+        batch_size: int,
+        *,
+        num_samples: int | None = None,
+        replacement: bool = True,
+        drop_last: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        values = _column(weights, "weights").cast(pl.Float64).to_numpy()
+        if not (np.isfinite(values).all() and (values >= 0).all() and values.any()):
+            raise ValueError("weights must be finite and not negative, and one must be above 0")
+        super().__init__(len(values), positive(batch_size, "batch_size"), drop_last, seed)
+        self._candidates = np.flatnonzero(values)
+        self._weights = values[self._candidates] / values.max()
+        self._cumulative = self._weights.cumsum()
+        self._replacement = replacement
+        default = len(values) if replacement else len(self._candidates)
+        self._draws = default if num_samples is None else positive(num_samples, "num_samples")
+        if not replacement and self._draws > default:
+            raise ValueError(
+                f"cannot draw {self._draws:,} rows without replacement from the {default:,} "
+                "whose weight is above 0"
+            )
+
+    @classmethod
+    def balanced(cls, labels: Any, batch_size: int, **options: Any) -> WeightedBatchSampler:
+        """Draws each distinct label equally often."""
+        counts = _column(labels, "labels").to_frame("key").select(pl.len().over("key"))
+        return cls(1 / counts.to_series(), batch_size, **options)
+
+    def _schedule(self, seed: int, epoch: int, legs: Sequence[Leg], rank: int) -> Schedule:
+        def uniform(start: int, stop: int) -> NDArray[np.float64]:
+            key = derive_key("weighted", seed, epoch)
+            return unit_interval(hash_integers(np.arange(start, stop), key))
+
+        def draw(start: int, stop: int) -> Rows:
+            targets = uniform(start, stop) * self._cumulative[-1]
+            return self._candidates.take(self._cumulative[:-1].searchsorted(targets, "right"))
+
+        def race() -> Rows:
+            """Each row waits an exponential time at its weight's rate; the earliest win."""
+            times = -np.log1p(-uniform(0, len(self._weights))) / self._weights
+            return self._candidates[np.argsort(times, kind="stable")]
+
+        winners = _Later(race)
+        rows = draw if self._replacement else lambda start, stop: winners.value[start:stop].copy()
+        return LaneSchedule(Lane(self._draws, legs, rank), rows)
+
+    def _identity(self) -> str:
+        content = _digest(self._candidates, self._weights)
+        return f"weights {content}, {self._draws} draws, replacement={self._replacement}"
+
+
+class GroupBatchSampler(OrderedBatchSampler):
+    """Batches of `groups_per_batch` whole groups. Rows with one key stay adjacent and in order."""
+
+    def __init__(
+        self,
+        keys: Any,
+        groups_per_batch: int,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        frame = _column(keys, "keys").to_frame("key").with_row_index("row")
+        super().__init__(
+            len(frame), positive(groups_per_batch, "groups_per_batch"), drop_last, seed
+        )
+        firsts = frame.select(pl.col("row").min().over("key")).to_series().to_numpy()
+        self._members = np.argsort(firsts, kind="stable")
+        self._edges = _edges(np.unique(firsts, return_counts=True)[1])
+        self._shuffle = shuffle
+
+    def _schedule(self, seed: int, epoch: int, legs: Sequence[Leg], rank: int) -> Schedule:
+        count = len(self._edges) - 1
+        groups = Permutation(count, "groups", seed, epoch).rows if self._shuffle else slice
+        return _Expanded(LaneSchedule(Lane(count, legs, rank), groups), self._members, self._edges)
+
+    def _identity(self) -> str:
+        return f"groups {_digest(self._members, self._edges)}, shuffle={self._shuffle}"
+
+
+class TokenBatchSampler(OrderedBatchSampler):
+    """Batches of similar lengths, with at most `max_tokens` even when padded to their longest.
+
+    Lengths within about 10% share a bucket. Rows are shuffled within buckets, and batches across
+    them. Every epoch has the same number of batches.
+    """
+
+    def __init__(
+        self, lengths: Any, max_tokens: int, *, shuffle: bool = True, seed: int | None = None
+    ) -> None:
+        column = _column(lengths, "lengths")
+        if len(column) and (not column.dtype.is_integer() or column.null_count()):
+            raise ValueError(f"lengths must be integers without nulls, not {column.dtype}")
+        values = column.cast(pl.Int64).to_numpy()
+        super().__init__(len(values), positive(max_tokens, "max_tokens"), False, seed)
+        if len(wrong := np.flatnonzero((values < 0) | (values > max_tokens))):
+            raise ValueError(
+                f"row {wrong[0]} has length {values[wrong[0]]}, which is not between 0 and "
+                f"max_tokens={max_tokens}. Truncate or filter such rows, or raise max_tokens."
+            )
+        limits = [1]
+        while limits[-1] < values.max(initial=0):
+            limits.append(limits[-1] + 1 + limits[-1] // 10)
+        self._buckets = np.searchsorted(limits, values).astype(np.int16)
+        self._longest = np.ones(len(limits), np.int64)
+        np.maximum.at(self._longest, self._buckets, values)
+        self._shuffle = shuffle
+
+    def _schedule(self, seed: int, epoch: int, legs: Sequence[Leg], rank: int) -> Schedule:
+        rows = np.arange(self._rows)
+        for number, leg in enumerate(legs):
+            rows, edges = self._pack(rows, leg, ("tokens", seed, epoch, number))
+            if number < len(legs) - 1:
+                rows = np.sort(rows[edges[min(leg.steps * leg.world, len(edges) - 1)] :])
+        return _Expanded(_Dealt(len(edges) - 1, legs[-1], rank), rows, edges)
+
+    def _pack(self, rows: Rows, leg: Leg, key: tuple[str | int, ...]) -> tuple[Rows, Rows]:
+        """The rows batch by batch, and the edges of the batches."""
+        if self._shuffle:
+            rows = rows[Permutation(len(rows), *key).rows(0, len(rows))]
+        rows = rows[np.argsort(self._buckets[rows], kind="stable")]
+        counts = np.bincount(self._buckets[rows], minlength=len(self._longest))
+        batches = -(-counts // np.maximum(leg.size // self._longest, 1))
+        for _ in range(-int(batches.sum()) % leg.world if leg.even else 0):
+            # Another batch in the bucket with the fullest ones, so that ranks take equal steps.
+            fullest = np.argmax(counts / np.maximum(batches, 1))
+            batches[fullest] += batches[fullest] < counts[fullest]
+        bucket = np.repeat(np.arange(len(batches)), batches)
+        each, extra = np.divmod(counts[bucket], batches[bucket])
+        sizes = each + (np.arange(len(bucket)) - _edges(batches)[bucket] < extra)
+        starts = _edges(sizes)[:-1]
+        if self._shuffle:
+            order = Permutation(len(sizes), "batches", *key).rows(0, len(sizes))
+            starts, sizes = starts[order], sizes[order]
+        return rows[kernels.span_positions(starts, _edges(sizes))], _edges(sizes)
+
+    def _identity(self) -> str:
+        return f"lengths {_digest(self._buckets, self._longest)}, shuffle={self._shuffle}"
+
+
+class _Dealt:
+    """Numbered batches, dealt to the ranks in turn."""
+
+    def __init__(self, count: int, leg: Leg, rank: int) -> None:
+        self._count, self._world, self._rank = count, leg.world, rank
+        self.steps = len(range(0 if leg.even else rank, count, leg.world))
+        self.repeats = leg.even and count % leg.world > 0
+
+    def batches(self, first: int, last: int) -> tuple[Selection, list[int]]:
+        return (np.arange(first, last) * self._world + self._rank) % self._count, [1] * (
+            last - first
+        )
+
+
+@dataclass
+class _Expanded:
+    """A schedule of units, each of which stands for a run of `members`."""
+
+    units: Schedule
+    members: Rows
+    edges: Rows
+
+    @property
+    def steps(self) -> int:
+        return self.units.steps
+
+    @property
+    def repeats(self) -> bool:
+        return self.units.repeats
+
+    def batches(self, first: int, last: int) -> tuple[Selection, list[int]]:
+        selection, counts = self.units.batches(first, last)
+        units = as_rows(selection)
+        offsets = _edges(self.edges[units + 1] - self.edges[units])
+        rows = self.members[kernels.span_positions(self.edges[units], offsets)]
+        return rows, np.diff(offsets[_edges(counts)]).tolist()
+
+
+class _Later:
+    """Put off, because `len()` makes a schedule without asking for its rows."""
+
+    def __init__(self, compute: Callable[[], Rows]) -> None:
+        self._compute = compute
+
+    @cached_property
+    def value(self) -> Rows:
+        return self._compute()
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """Below 2**53, so that any JSON reader keeps it exact."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**53, (), generator=generator, device=device))
+
+
+def positive(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return int(value)
+
+
+def _column(values: Any, name: str) -> pl.Series:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu().numpy()
+    if isinstance(values, pl.DataFrame) and values.width == 1:
+        values = values.to_series()
+    if isinstance(values, str | pl.DataFrame) or getattr(values, "ndim", 1) != 1:
+        raise TypeError(
+            f"{name} must hold one value for each row, such as dataset.select('column').to_polars()"
+        )
+    return pl.Series(name, values, strict=False)
+
+
+def _edges(sizes: Any) -> Rows:
+    return np.append(0, np.cumsum(sizes, dtype=np.int64))
+
+
+def _digest(*arrays: NDArray[Any]) -> str:
+    return digest(*(array.tobytes() for array in arrays), size=8).hex()

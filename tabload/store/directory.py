@@ -1,0 +1,123 @@
+"""The life cycle of the entries in a cache directory: build once, publish whole, clean up."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tabload.errors import CacheError, TabloadError
+from tabload.sources.table import Table
+from tabload.store.entry import FLUSHED, DiskStore
+from tabload.store.manifest import DATA_FILE, MANIFEST, DamagedError
+from tabload.store.writing import write_entry
+
+_ENTRY = re.compile(r"[0-9a-f]{32}")
+_UNFINISHED = ".building"
+
+
+def open_or_build(directory: Path, key: str, table: Callable[[], Table]) -> DiskStore:
+    folder = directory / key
+    with contextlib.suppress(DamagedError):
+        return DiskStore(folder)  # takes no lock, so a read-only directory works
+    with _explained(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+        lock = _lock(directory, key)
+        lock.acquire()
+    try:
+        try:
+            return DiskStore(folder)
+        except DamagedError as damage:
+            if folder.is_dir() and any(_own_files(folder)):
+                warnings.warn(f"rebuilding a damaged cache: {damage}", stacklevel=2)
+        _build(folder, table())
+        return DiskStore(folder)
+    finally:
+        lock.release()
+
+
+def entries(directory: Path) -> list[Path]:
+    """The folders of entries, whole or not. One that was renamed is known by its manifest."""
+    return sorted(
+        path
+        for path in directory.iterdir()
+        if path.is_dir() and path.suffix != _UNFINISHED
+        if (path / "records-0.bin").exists()
+        or (_ENTRY.fullmatch(path.name) and any(_own_files(path)))
+    )
+
+
+def remove_entry(folder: Path) -> bool:
+    """Delete an entry, unless it is being built. Processes that have it mapped carry on."""
+    try:
+        with _lock(folder.parent, folder.name.removesuffix(_UNFINISHED)).acquire(blocking=False):
+            _remove(folder)
+    except Timeout:
+        return False
+    return True
+
+
+def remove_unfinished(directory: Path) -> list[Path]:
+    """Delete what killed builders left. A live builder holds its lock."""
+    found = [path for path in directory.glob(f"*{_UNFINISHED}") if _ENTRY.fullmatch(path.stem)]
+    return [path for path in found if remove_entry(path)]
+
+
+def _build(folder: Path, table: Table) -> None:
+    unfinished = folder.with_suffix(_UNFINISHED)
+    try:
+        with _explained(folder.parent):
+            _remove(folder)
+            _remove(unfinished)
+            with contextlib.suppress(OSError):  # another user's leftovers
+                remove_unfinished(folder.parent)
+            unfinished.mkdir(exist_ok=True)
+            write_entry(unfinished, folder.name, table)
+            if not folder.exists():
+                unfinished.rename(folder)
+                return
+            # Someone keeps files of their own there. The manifest goes last: it makes the entry.
+            for path in sorted(_own_files(unfinished), key=lambda path: path.name == MANIFEST):
+                path.replace(folder / path.name)
+    finally:
+        with contextlib.suppress(OSError):
+            _remove(unfinished)
+
+
+def _lock(directory: Path, key: str) -> FileLock:
+    return FileLock(directory / f"{key}.lock")
+
+
+def _own_files(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.name in (MANIFEST, FLUSHED) or DATA_FILE.fullmatch(path.name):
+            yield path
+
+
+def _remove(folder: Path) -> None:
+    """Only files that tabload writes, and the folder if that empties it."""
+    if folder.is_dir():
+        for path in sorted(_own_files(folder), key=lambda path: path.name != MANIFEST):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+@contextlib.contextmanager
+def _explained(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, TabloadError) or getattr(error, "__notes__", None):
+            raise  # from a source or the user's function, not from the cache
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some disk space, or use" if full else "Use"
+        raise CacheError(
+            f"cannot write a cache in {directory}: {error.strerror or error}. {remedy} another "
+            "directory."
+        ) from error

@@ -1,0 +1,108 @@
+"""Building a store in memory."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+
+from tabload import kernels
+from tabload.errors import TooLargeError
+from tabload.machine import available_bytes, format_bytes
+from tabload.region import Bytes, Region, private_map
+from tabload.sources.sweep import prepare, sweep
+from tabload.sources.table import Table
+from tabload.store.layout import Layout, records_name
+from tabload.store.packing import Packer
+from tabload.store.records import Store
+
+_USABLE_SHARE = 0.9
+_RECHECK_BYTES = 128 << 20
+
+
+class MemoryBuilder:
+    """A store being filled. Rows' records have a known size; the other arrays grow."""
+
+    def __init__(
+        self, layout: Layout, rows: int, allocate: Callable[[int], Bytes] | None = None
+    ) -> None:
+        size = rows * layout.strides[0]
+        self._layout, self._rows = layout, rows
+        self._sink = _MemorySink(
+            allocate(size) if allocate else np.frombuffer(private_map(size), np.uint8, size)
+        )
+        self._packer = Packer(layout, rows, self._sink)
+
+    def pack(self, row: int, frame: pl.DataFrame) -> None:
+        self._packer.pack(row, frame)
+
+    def finish(self) -> Store:
+        sizes = self._packer.sizes()
+        regions = {name: Region(self._sink.array(name, size)) for name, size in sizes.items()}
+        return Store(self._layout, self._rows, regions)
+
+
+def materialise(table: Table) -> Store:
+    columns, layout = table.schema.names(), Layout(table.schema)
+    needed = len(table) * max(layout.strides[0], table.row_bytes(columns))
+    _require_room(needed)
+    prepare(table, columns)
+    _require_room(needed)  # whole-table steps have taken their share by now
+    builder = MemoryBuilder(layout, len(table))
+    sweep(table, columns, builder.pack)
+    return builder.finish()
+
+
+def _require_room(needed: float) -> None:
+    if needed > _USABLE_SHARE * (free := available_bytes()):
+        raise TooLargeError(
+            f"holding this table in memory needs about {format_bytes(needed)} more, and "
+            f"{format_bytes(free)} is free. Keep it on disk with .cache(directory), or stream it "
+            'with shuffle="window".'
+        )
+
+
+class _MemorySink:
+    def __init__(self, records: Bytes) -> None:
+        self._records = records
+        self._growing: dict[str, mmap.mmap] = {}
+        self._unchecked = 0
+        self._lock = threading.Lock()
+
+    def write(self, name: str, stride: int, first: int, count: int, fields: kernels.Fields) -> None:
+        start, stop = first * stride, (first + count) * stride
+        if name == records_name(0):
+            kernels.interleave(self._records[start:stop], stride, fields)
+            return
+        with self._lock:
+            # Footers can understate strings by far, so watch the real growth too.
+            self._unchecked += stop - start
+            if self._unchecked > _RECHECK_BYTES:
+                self._unchecked = 0
+                _require_room(2 * _RECHECK_BYTES)
+            if len(fields) == 1 and fields[0][1] == stride:
+                self.array(name, stop)[start:] = fields[0][2].view(np.uint8)
+            else:
+                kernels.interleave(self.array(name, stop)[start:], stride, fields)
+
+    def set_bits(self, name: str, at: int, bits: Bytes) -> None:
+        with self._lock:
+            self.array(name, at + len(bits))[at:] |= bits
+
+    def array(self, name: str, size: int) -> Bytes:
+        """The first `size` bytes. A view must be dropped before the array can grow again."""
+        if name == records_name(0):
+            return self._records
+        if name not in self._growing:
+            self._growing[name] = private_map(size)
+        mapping = self._growing[name]
+        if len(mapping) < size:
+            try:
+                mapping.resize(2 * size)  # moves page tables, not bytes
+            except (SystemError, OSError):  # no mremap here
+                self._growing[name] = private_map(2 * size)
+                self._growing[name][: len(mapping)] = mapping
+        return np.frombuffer(self._growing[name], np.uint8, size)

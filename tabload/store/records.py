@@ -1,0 +1,195 @@
+"""Gathering rows from records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from tabload import kernels
+from tabload.batch.allocation import Allocate
+from tabload.batch.bundle import Bundle
+from tabload.batch.canonical import assemble, assemble_list
+from tabload.batch.columns import (
+    Array,
+    Blank,
+    Column,
+    Lists,
+    Locate,
+    convert_arrays,
+    element,
+    is_number,
+)
+from tabload.indices import Rows
+from tabload.region import Bytes, Region
+from tabload.store.layout import LENGTH, START, Layout, Part, nulls_name, records_name
+
+
+class Store:
+    """A table laid out for gathering. Nothing is lost: nulls and decimals are still there."""
+
+    def __init__(self, layout: Layout, rows: int, regions: Mapping[str, Region]) -> None:
+        self.layout = layout
+        self.rows = rows
+        self.regions = regions
+        # Most columns can go straight into their tensors, without passing through Arrow.
+        self._tensors: dict[str, tuple[int, tuple[int, ...], np.dtype[np.generic]]] = {}
+        self._ragged: dict[str, Part] = {}
+        for name, part in layout.columns.items():
+            if (leaf := self._ready_leaf(part)) and leaf.dtype is not None:
+                self._tensors[name] = leaf.offset, element(part.type)[1], leaf.dtype
+            elif part.kind == "list" and self._ready_leaf(part.children[0]) is part.children[0]:
+                self._ragged[name] = part
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(region.data) for region in self.regions.values())
+
+    def column_bytes(self, name: str) -> int:
+        total, pending = 0, [self.layout.columns[name]]
+        while pending:
+            part = pending.pop()
+            if part.kind in ("list", "bytes"):
+                total += self.rows * part.count * 8 if part.level == 0 else 0
+                total += len(self._records(part.children[0].level))
+            elif part.dtype is not None and part.level == 0:
+                total += self.rows * part.count * part.dtype.itemsize
+            pending += part.children
+        return total
+
+    def forget(self) -> None:
+        """Let go of the pages of a mapped file that have been read so far."""
+
+    def bundle(
+        self,
+        rows: Rows,
+        columns: Mapping[str, str],
+        untouched: Collection[str],
+        sizes: Sequence[int],
+        allocate: Allocate,
+        locate: Locate,
+    ) -> Bundle:
+        """Batches of `columns`, which maps each name in the batch to its name here."""
+        direct = {name: ours for name, ours in columns.items() if name not in untouched}
+        tensors = {n: self._tensors[ours] for n, ours in direct.items() if ours in self._tensors}
+        ragged = {n: self._ragged[ours] for n, ours in direct.items() if ours in self._ragged}
+        others = {n: ours for n, ours in columns.items() if n not in tensors and n not in ragged}
+
+        made: dict[str, Column] = dict.fromkeys(columns)
+        for name, (_, shape, dtype) in tensors.items():
+            made[name] = Blank((len(rows), *shape), dtype)
+        spans = self._gather(list(ragged.values()), 0, self._records(0), rows)
+        for name, part in ragged.items():
+            offsets, item = _offsets(spans[part.number][1]), part.children[0].dtype
+            assert item is not None
+            made[name] = Lists(Blank((int(offsets[-1]),), item), offsets)
+        if others:
+            arrays = dict(zip(others, self.arrays(rows, list(others.values())), strict=True))
+            made |= convert_arrays(arrays, untouched, locate)
+
+        bundle = Bundle(made, sizes, allocate)
+        fields = tuple(
+            (offset, math.prod(shape) * dtype.itemsize, bundle.columns[name])
+            for name, (offset, shape, dtype) in tensors.items()
+        )
+        if fields:
+            kernels.gather(self._records(0), self.layout.strides[0], rows, fields)
+        for name, part in ragged.items():
+            starts, out = spans[part.number][0], bundle.columns[name].values
+            self._gather_items(part, starts, made[name].offsets, out)
+        return bundle
+
+    def arrays(self, rows: Rows, columns: Sequence[str]) -> list[pa.Array]:
+        parts = [self.layout.columns[name] for name in columns]
+        fields = self._gather(parts, 0, self._records(0), rows)
+        return [self._assemble(part, len(rows), fields, lambda: rows) for part in parts]
+
+    def _records(self, level: int) -> Bytes:
+        return self.regions[records_name(level)].data
+
+    def _ready_leaf(self, part: Part) -> Part | None:
+        """The values under `part`, if they are stored just as its tensor holds them."""
+        while part.kind == "array":
+            part = part.children[0]
+        if part.dtype is None or not is_number(part.type) or types.is_decimal(part.type):
+            return None
+        return part if part.dtype.kind == "f" or nulls_name(part) not in self.regions else None
+
+    def _gather(
+        self, parts: Sequence[Part], level: int, records: Bytes, rows: Rows
+    ) -> dict[int, list[Array]]:
+        """Every field of these parts, by part number, in one pass over the records."""
+        found: dict[int, list[Array]] = {}
+        fields = []
+        for part in {part.number: part for part in _with_fields(parts)}.values():
+            places: list[tuple[int, Any]] = [(part.offset, START), (part.lengths_offset, LENGTH)]
+            for offset, dtype in places if part.dtype is None else [(part.offset, part.dtype)]:
+                column = np.empty(len(rows) * part.count, dtype)
+                found.setdefault(part.number, []).append(column)
+                fields.append((offset, part.count * column.itemsize, column))
+        if fields:
+            kernels.gather(records, self.layout.strides[level], rows, tuple(fields))
+        return found
+
+    def _gather_items(self, part: Part, starts: Rows, offsets: Rows, out: Array) -> None:
+        level = part.children[0].level
+        kernels.gather_spans(self._records(level), self.layout.strides[level], starts, offsets, out)
+
+    def _assemble(
+        self, part: Part, count: int, fields: dict[int, list[Array]], records: Callable[[], Rows]
+    ) -> pa.Array:
+        """`part` of `count` gathered records, whose numbers `records` gives when asked."""
+        length = count * part.count
+        if part.kind == "null":
+            return pa.nulls(length)
+        nulls = self._nulls(part, records)
+        if part.dtype is not None:
+            [values] = fields[part.number]
+            data = np.packbits(values, bitorder="little") if part.dtype.kind == "b" else values
+            return assemble(part.type, length, nulls, [data])
+        if part.kind in ("array", "struct"):
+            children = [self._assemble(child, count, fields, records) for child in part.children]
+            return assemble(part.type, length, nulls, [], children)
+
+        starts, lengths = fields[part.number]
+        offsets, [child] = _offsets(lengths), part.children
+        total = int(offsets[-1])
+        items = np.empty(total * self.layout.strides[child.level], np.uint8)
+        self._gather_items(part, starts, offsets, items)
+        if part.kind == "bytes":
+            return assemble(part.type, length, nulls, [offsets, items])
+        if child.dtype is not None:
+            below = {child.number: [items.view(child.dtype)]}
+        else:
+            below = self._gather([child], child.level, items, np.arange(total))
+        positions = cache(lambda: kernels.span_positions(starts, offsets))
+        values = self._assemble(child, total, below, positions)
+        return assemble_list(part.type, nulls, offsets, values)
+
+    def _nulls(self, part: Part, records: Callable[[], Rows]) -> Array | None:
+        if (region := self.regions.get(nulls_name(part))) is None:
+            return None
+        places = records()
+        if part.count > 1:
+            places = (places[:, None] * part.count + np.arange(part.count)).ravel()
+        bits: Array = (region.data.take(places >> 3) >> (places.astype(np.uint8) & 7)) & 1
+        return bits.view(bool)
+
+
+def _with_fields(parts: Sequence[Part]) -> Iterator[Part]:
+    for part in parts:
+        if part.kind in ("array", "struct"):
+            yield from _with_fields(part.children)
+        elif part.kind != "null":
+            yield part
+
+
+def _offsets(lengths: Array) -> Rows:
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    offsets[0], offsets[1:] = 0, lengths
+    return offsets.cumsum(out=offsets)

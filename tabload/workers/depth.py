@@ -1,0 +1,42 @@
+"""How many fetches to keep ahead."""
+
+DEFAULT_BUDGET_BYTES = 256 << 20
+_MOST_PER_WORKER = 64
+
+
+class Depth:
+    """Fixed at `workers * factor`, or tuned.
+
+    A tuned depth doubles when the consumer finds empty a buffer that had been full: only then
+    would a deeper one have helped. A producer that is just slow never fills it.
+    """
+
+    def __init__(self, workers: int, factor: int | None, budget: int | None) -> None:
+        self._workers = workers
+        self._tuned = factor is None
+        self._wanted = workers * (factor or 2)
+        self._budget = DEFAULT_BUDGET_BYTES if budget is None else budget
+        # The default budget is a guard on growth. It never idles a worker.
+        self._least = workers if budget is None else 1
+        self._largest = 0
+        self._was_full = False
+
+    @property
+    def limit(self) -> int:
+        if not self._tuned:
+            return self._wanted
+        affordable = self._budget // self._largest if self._largest else 0
+        return min(self._wanted, max(affordable, self._least))
+
+    def observe(self, *, empty: bool, full: bool) -> None:
+        """What the consumer found when it came for a fetch."""
+        if self._tuned and empty and self._was_full:
+            self._wanted = min(2 * self._wanted, _MOST_PER_WORKER * self._workers)
+        self._was_full = full or (self._was_full and not empty)
+
+    def weigh(self, nbytes: int) -> None:
+        self._largest = max(self._largest, nbytes, 1)
+
+    def restart(self) -> None:
+        """A new pass begins empty, which says nothing about the depth."""
+        self._was_full = False

@@ -1,0 +1,179 @@
+"""Keeping a bounded number of tasks running ahead, and taking their results in order."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal, Protocol
+
+from tabload.errors import WorkerError
+from tabload.waiting import wait_for
+from tabload.workers.depth import Depth
+from tabload.workers.pool import Pool
+
+Outcome = Literal["finished", "abandoned", "broken"]
+
+_NO_TASK = object()
+
+
+class Lease(Protocol):
+    def acquire(self) -> Pool: ...
+
+    def release(self, pool: Pool, outcome: Outcome) -> None: ...
+
+
+@dataclass(eq=False)
+class _Pending:
+    task: Any
+    worker: int
+    future: Future[Any]
+
+
+class Prefetcher:
+    """An iterator of results, each with `nbytes`. A result of None retires its worker.
+
+    Workers take tasks in turn, so what each one sees does not depend on timing.
+    """
+
+    def __init__(
+        self,
+        tasks: Iterator[Any],
+        lease: Lease,
+        workers: list[int],
+        depth: Depth,
+        *,
+        in_order: bool = True,
+        timeout: float = 0,
+    ) -> None:
+        self._tasks, self._lease, self._turns = tasks, lease, deque(workers)
+        self._depth, self._in_order, self._timeout = depth, in_order, timeout
+        self._pending: deque[_Pending] = deque()
+        self._pool: Pool | None = None
+        self.broken = False
+        depth.restart()
+
+    def __iter__(self) -> Prefetcher:
+        return self
+
+    def __next__(self) -> Any:
+        while True:
+            self._fill()
+            if not self._pending:
+                raise StopIteration
+            taken = self._take()
+            try:
+                result = taken.future.result()
+            except WorkerError:
+                self.broken = True
+                raise
+            except StopIteration as error:  # it would end the epoch in silence
+                raise RuntimeError("a worker raised StopIteration") from error
+            if result is not None:
+                self._depth.weigh(result.nbytes)
+                self._fill()
+                return result
+            if taken.worker in self._turns:
+                self._turns.remove(taken.worker)
+
+    @property
+    def depth(self) -> int:
+        return self._depth.limit
+
+    def is_drained(self) -> bool:
+        return not self._pending
+
+    def close(self, outcome: Outcome) -> None:
+        """Give the workers up. Taking another result starts new ones on the same tasks."""
+        pool, self._pool = self._pool, None
+        for pending in self._pending:
+            pending.future.cancel()
+        if pool is not None:
+            self._lease.release(pool, "broken" if self.broken else outcome)
+
+    def _submit(self, task: Any, worker: int) -> Future[Any]:
+        if self._pool is None:
+            self._pool = self._lease.acquire()
+        if isinstance(task, Exception):
+            failed: Future[Any] = Future()
+            failed.set_exception(task)
+            return failed
+        return self._pool.submit(task, worker)
+
+    def _fill(self) -> None:
+        if self._pool is None:
+            for pending in self._pending:
+                pending.future = self._submit(pending.task, pending.worker)
+        while self._turns and len(self._pending) < self._depth.limit:
+            try:
+                task = next(self._tasks, _NO_TASK)
+            except Exception as error:
+                task = error  # raised in its turn, after the batches before it
+            if task is _NO_TASK:
+                return
+            worker = self._next_worker()
+            self._pending.append(_Pending(task, worker, self._submit(task, worker)))
+
+    def _next_worker(self) -> int:
+        self._turns.rotate(-1)
+        if self._in_order:
+            return self._turns[-1]
+        busy = [pending.worker for pending in self._pending if not pending.future.done()]
+        return min(reversed(self._turns), key=busy.count)
+
+    def _take(self) -> _Pending:
+        candidates = [self._pending[0]] if self._in_order else list(self._pending)
+        ready = next((pending for pending in candidates if pending.future.done()), None)
+        full = ready is not None and all(p.future.done() for p in reversed(self._pending))
+        self._depth.observe(empty=ready is None, full=full)
+        if ready is None:
+            futures = [pending.future for pending in candidates]
+            wait_for(futures, timeout=self._timeout)
+            ready = next((pending for pending in candidates if pending.future.done()), None)
+            if ready is None:
+                assert self._pool is not None
+                self.broken = True
+                raise WorkerError(
+                    f"DataLoader timed out after {self._timeout} seconds, waiting "
+                    f"for {self._pool.describe(candidates[0].worker)}. Raise timeout=, or look "
+                    "for what blocks it."
+                )
+        self._pending.remove(ready)
+        return ready
+
+
+class Inline:
+    """The same iterator with no workers: each task runs when its result is asked for."""
+
+    broken = False
+    depth = 0
+
+    def __init__(
+        self, tasks: Iterator[Any], job: Callable[[Any], Any], count: Callable[[Any], None]
+    ) -> None:
+        self._tasks, self._job, self._count = tasks, job, count
+
+    def __iter__(self) -> Inline:
+        return self
+
+    def __next__(self) -> Any:
+        task = next(self._tasks)
+        try:
+            result = self._job(task)
+        except StopIteration as error:  # it would end the epoch in silence
+            raise RuntimeError("the dataset or transform raised StopIteration") from error
+        if result is None:
+            raise StopIteration
+        self._count(result)
+        return result
+
+    def is_drained(self) -> bool:
+        task = next(self._tasks, _NO_TASK)
+        if task is not _NO_TASK:
+            self._tasks = chain([task], self._tasks)
+        return task is _NO_TASK
+
+    def close(self, outcome: Outcome) -> None:
+        """There is nothing to stop."""

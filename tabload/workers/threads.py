@@ -1,0 +1,96 @@
+"""Workers that are threads of this process."""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any
+
+from tabload.workers.info import WorkerInfo, set_thread_info
+from tabload.workers.pool import Work
+
+# A thread cannot be killed. One that is still in a task after this long ends when the task does.
+_PATIENCE_SECONDS = 0.5
+
+_running: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
+
+
+class ThreadPool:
+    def __init__(
+        self, work: Work, count: int, *, own_copies: bool = False, any_worker: bool = False
+    ) -> None:
+        """`own_copies`: each thread has a shallow copy of the dataset, as a process would.
+        `any_worker`: the first free thread takes a task, whichever one `submit` named."""
+        self.stopped = threading.Event()
+        self._work, self._pid = work, os.getpid()
+        self._epoch: tuple[int, Callable[[Any], Any]] = 0, lambda result: result
+        shared: SimpleQueue[Any] = SimpleQueue()
+        self._queues = [shared if any_worker else SimpleQueue() for _ in range(count)]
+        self._threads = [
+            threading.Thread(
+                target=self._serve,
+                args=(i, copy.copy(work.dataset) if own_copies else work.dataset),
+                name=f"tabload-worker-{i}",
+                daemon=True,
+            )
+            for i in range(count)
+        ]
+        _running.add(self)
+        for thread in self._threads:
+            thread.start()
+
+    def begin_epoch(self, seed: int, finish: Callable[[Any], Any]) -> None:
+        # Threads share the process's global generators, so seeding those would disturb training.
+        self._epoch = seed, finish
+
+    def submit(self, task: Any, worker: int) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._queues[worker].put((task, future, self._epoch))
+        if self.stopped.is_set():
+            future.cancel()
+        return future
+
+    def describe(self, worker: int) -> str:
+        return f"thread worker {worker}"
+
+    def close(self, patience: float = _PATIENCE_SECONDS) -> None:
+        if os.getpid() != self._pid:
+            return
+        self.stopped.set()
+        for queue in self._queues:
+            queue.put(None)
+        deadline = time.monotonic() + patience
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _serve(self, number: int, dataset: Any) -> None:
+        initialise = self._work.worker_init_fn
+        while (item := self._queues[number].get()) is not None:
+            task, future, (seed, finish) = item
+            if self.stopped.is_set():
+                future.cancel()
+            elif future.set_running_or_notify_cancel():
+                set_thread_info(WorkerInfo(number, len(self._queues), seed + number, dataset))
+                try:
+                    if initialise is not None:
+                        initialise(number)
+                        initialise = None
+                    future.set_result(finish(self._work.run(task)))
+                except BaseException as error:
+                    future.set_exception(error)
+            del item, task, future, finish  # or an idle thread would hold a batch
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside native code when the interpreter ends can abort the process."""
+    for pool in list(_running):
+        pool.close(patience=2.0)
