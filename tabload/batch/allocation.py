@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import mmap
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -42,7 +42,10 @@ class Recycler:
 
     def __init__(self, keep_bytes: int) -> None:
         self._keep_bytes = keep_bytes
-        self._free: dict[int, deque[mmap.mmap]] = {}
+        self._free: dict[int, list[mmap.mmap]] = {}
+        self._free_bytes = 0  # roughly: it is updated wherever an array dies, with no lock
+        self._lent: dict[int, tuple[weakref.ref[Bytes], mmap.mmap]] = {}
+        self._on_death = partial(_give_back, weakref.ref(self))
 
     def __call__(self, sizes: Sequence[int]) -> tuple[list[Bytes], None]:
         return [self.take(size) for size in sizes], None
@@ -54,18 +57,21 @@ class Recycler:
         capacity = -(-size // step) * step
         try:
             mapping = self._free[capacity].pop()
+            self._free_bytes -= capacity
         except (KeyError, IndexError):
             mapping = private_map(capacity)
         # Every NumPy view has this array as its base, so it dies last.
         array = np.frombuffer(mapping, np.uint8, size)
-        weakref.finalize(array, _give_back, weakref.ref(self), mapping).atexit = False
+        watcher = weakref.ref(array, self._on_death)
+        self._lent[id(watcher)] = watcher, mapping
         return array
 
 
-def _give_back(owner: weakref.ref[Recycler], mapping: mmap.mmap) -> None:
-    # This runs wherever an array dies, so it takes no lock.
+def _give_back(owner: weakref.ref[Recycler], watcher: weakref.ref[Bytes]) -> None:
     if (recycler := owner()) is not None:
-        held = sum(size * len(free) for size, free in list(recycler._free.items()))
-        if held >= recycler._keep_bytes:
-            recycler._free = {}  # or sizes that are no longer asked for would crowd out the rest
-        recycler._free.setdefault(len(mapping), deque()).append(mapping)
+        _, mapping = recycler._lent.pop(id(watcher))
+        if recycler._free_bytes >= recycler._keep_bytes:
+            # All of it, or sizes that are no longer asked for would crowd out the rest.
+            recycler._free, recycler._free_bytes = {}, 0
+        recycler._free.setdefault(len(mapping), []).append(mapping)
+        recycler._free_bytes += len(mapping)

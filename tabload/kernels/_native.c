@@ -107,26 +107,33 @@ static Field *parse_fields(PyObject *tuple, const char *format, Py_ssize_t strid
 
 /* ---- gather ---- */
 
-static int gather_rows(const char *records, size_t stride, size_t available, const void *indices,
-                       size_t rows, const Field *fields, size_t count) {
-    enum { TILE = 16, AHEAD = 32, MOST_BYTES = 8 * LINE };
+enum { LARGEST_TILE = 16 };
+
+/* A record is fetched in two stages. Its first line, asked for early, takes the TLB miss alone;
+ * asking for all its lines at once ties up a miss buffer for each during the page walk. */
+INLINE int gather_tiles(const char *records, size_t stride, size_t available, const void *indices,
+                        size_t rows, const Field *fields, size_t count, const size_t tile) {
+    enum { MOST_BYTES = 8 * LINE };
+    const size_t near = 8 + tile, far = 16 + 2 * tile;
     size_t first = stride, last = 0; /* fetch only the part of a record that is wanted */
     for (size_t f = 0; f < count; f++) {
         first = MIN(first, fields[f].offset);
         if (fields[f].offset + fields[f].width > last) last = fields[f].offset + fields[f].width;
     }
     size_t reach = last > first ? MIN(last - first, MOST_BYTES) : 1;
-    for (size_t base = 0; base < rows; base += TILE) {
-        const char *row[TILE];
-        size_t n = MIN(TILE, rows - base);
+    for (size_t base = 0; base < rows; base += tile) {
+        const char *row[LARGEST_TILE];
+        size_t n = MIN(tile, rows - base);
         for (size_t i = 0; i < n; i++) {
             uint64_t index = load64(indices, base + i);
             if (index >= available) return -1;
             row[i] = records + index * stride;
-            if (base + i + AHEAD < rows) {
-                uintptr_t next =
-                    (uintptr_t)records + load64(indices, base + i + AHEAD) * stride + first;
-                for (size_t byte = 0; byte < reach; byte += LINE) PREFETCH(next + byte);
+            if (base + i + far < rows) {
+                uintptr_t wanted = (uintptr_t)records + first;
+                PREFETCH(wanted + load64(indices, base + i + far) * stride);
+                uintptr_t next = wanted + load64(indices, base + i + near) * stride;
+                for (size_t byte = LINE; byte + LINE / 2 < reach; byte += LINE)
+                    PREFETCH(next + byte);
                 PREFETCH(next + reach - 1);
             }
         }
@@ -138,6 +145,14 @@ static int gather_rows(const char *records, size_t stride, size_t available, con
         }
     }
     return 0;
+}
+
+/* Small tiles keep the prefetches evenly paced. Large ones spread the cost of many fields. */
+static int gather_rows(const char *records, size_t stride, size_t available, const void *indices,
+                       size_t rows, const Field *fields, size_t count) {
+    if (stride > LINE && count <= 8)
+        return gather_tiles(records, stride, available, indices, rows, fields, count, 4);
+    return gather_tiles(records, stride, available, indices, rows, fields, count, LARGEST_TILE);
 }
 
 static PyObject *gather(PyObject *self, PyObject *args) {
@@ -296,19 +311,22 @@ typedef struct {
     uint32_t high, low, keys[2 * ROUNDS];
 } Network;
 
-INLINE uint32_t advance(uint32_t digit, uint32_t other, uint32_t radix, const uint32_t *key) {
+INLINE uint32_t advance(uint32_t digit, uint32_t other, uint32_t radix, const uint32_t *key,
+                        const int narrow) {
     uint32_t x = (other ^ key[0]) * 0x9E3779B1u;
     x = ((x ^ (x >> 16)) + key[1]) * 0x85EBCA6Bu;
-    digit += (uint32_t)(((uint64_t)x * radix) >> 32);
+    digit += narrow ? ((x >> 16) * radix) >> 16 : (uint32_t)(((uint64_t)x * radix) >> 32);
     return MIN(digit, digit - radix); /* modulo the radix: too small a digit wraps to a huge one */
 }
 
 /* Round by round over many positions, which the compiler turns into vector code. */
 INLINE void encrypt(const Network *net, uint32_t *restrict high, uint32_t *restrict low, size_t n) {
-    for (const uint32_t *key = net->keys; key < net->keys + 2 * ROUNDS; key += 4) {
-        for (size_t i = 0; i < n; i++) high[i] = advance(high[i], low[i], net->high, key);
-        for (size_t i = 0; i < n; i++) low[i] = advance(low[i], high[i], net->low, key + 2);
+#define ROUND_PAIRS(narrow)                                                                     \
+    for (const uint32_t *key = net->keys; key < net->keys + 2 * ROUNDS; key += 4) {             \
+        for (size_t i = 0; i < n; i++) high[i] = advance(high[i], low[i], net->high, key, narrow); \
+        for (size_t i = 0; i < n; i++) low[i] = advance(low[i], high[i], net->low, key + 2, narrow); \
     }
+    if (net->high <= 1 << 16 && net->low <= 1 << 16) ROUND_PAIRS(1) else ROUND_PAIRS(0)
 }
 
 INLINE void permute_run(Network net, uint64_t start, void *out, size_t count) {
@@ -320,12 +338,12 @@ INLINE void permute_run(Network net, uint64_t start, void *out, size_t count) {
         n = MIN(MIN(TILE, count - base), net.low - first_low);
         for (size_t i = 0; i < n; i++) high[i] = first_high, low[i] = first_low + (uint32_t)i;
         encrypt(&net, high, low, n);
-        for (size_t i = 0; i < n; i++) {
-            uint64_t row;
-            while ((row = (uint64_t)high[i] * net.low + low[i]) >= net.size)
+        uint32_t top = 0; /* only the last high digit can be past the end */
+        for (size_t i = 0; i < n; i++) top |= high[i] == net.high - 1;
+        for (size_t i = 0; top && i < n; i++)
+            while ((uint64_t)high[i] * net.low + low[i] >= net.size)
                 encrypt(&net, high + i, low + i, 1);
-            store64(out, base + i, row);
-        }
+        for (size_t i = 0; i < n; i++) store64(out, base + i, (uint64_t)high[i] * net.low + low[i]);
     }
 }
 

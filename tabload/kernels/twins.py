@@ -64,11 +64,12 @@ def permute(size: int, high: int, low: int, keys: Array, start: int, out: Array)
         raise IndexError("a position is out of range")
     out[:] = np.arange(start, start + len(out))
     pending = np.arange(len(out))
+    bits = 16 if max(high, low) <= 2**16 else 32  # products that fit 32 bits vectorise better
     while len(pending):
         first, second = np.divmod(out[pending], low)
         for key in keys.reshape(-1, 2, 2):
-            first = (first + _round_hash(second, high, key[0])) % high
-            second = (second + _round_hash(first, low, key[1])) % low
+            first = (first + _round_hash(second, high, key[0], bits)) % high
+            second = (second + _round_hash(first, low, key[1], bits)) % low
         out[pending] = first * low + second
         pending = pending[out[pending] >= size]
 
@@ -98,10 +99,10 @@ def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-def _round_hash(digit: Array, radix: int, key: Array) -> Array:
+def _round_hash(digit: Array, radix: int, key: Array, bits: int) -> Array:
     x = (digit.astype(np.uint32) ^ key[0]) * np.uint32(0x9E3779B1)
     x = ((x ^ (x >> np.uint32(16))) + key[1]) * np.uint32(0x85EBCA6B)
-    scaled: Array = (x.astype(np.int64) * radix) >> 32
+    scaled: Array = ((x.astype(np.int64) >> (32 - bits)) * radix) >> bits
     return scaled
 
 

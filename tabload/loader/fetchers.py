@@ -45,6 +45,7 @@ class TableFetcher(Fetcher):
     reader: Reader
     length: int
     subset: Rows | None = None
+    trusting: bool = False  # the indices are tabload's own
     stage = "gather"
 
     def raw(self, indices: Any) -> Any:
@@ -57,7 +58,7 @@ class TableFetcher(Fetcher):
         return self.reader.frame(self._rows(indices))
 
     def _rows(self, indices: Any) -> Rows:
-        rows = checked_rows(indices, self.length)
+        rows: Rows = indices if self.trusting else checked_rows(indices, self.length)
         return rows if self.subset is None else self.subset.take(rows)
 
 

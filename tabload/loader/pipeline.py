@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tabload.batch.allocation import Allocate, Recycler, fresh, in_one_block
+from tabload.batch.allocation import Allocate, fresh, in_one_block
 from tabload.device import open_delivery
 from tabload.errors import StateError
 from tabload.indices import as_rows
 from tabload.loader import tasks
 from tabload.loader.crew import Crew, PlainThreads
-from tabload.loader.fetchers import open_fetcher, tables_in
+from tabload.loader.fetchers import TableFetcher, open_fetcher, tables_in
 from tabload.loader.iterables import IterableJob, NextBatch
 from tabload.loader.jobs import Fetched, MapJob
 from tabload.loader.ordering import choose_order
@@ -28,8 +28,8 @@ from tabload.sampling.windows import WindowSchedule, sequential_visits
 from tabload.workers.depth import DEFAULT_BUDGET_BYTES, Depth
 from tabload.workers.prefetch import Inline, Outcome, Prefetcher
 
-# A fetch is large enough to hide a task's fixed cost, and small enough to stay in cache.
-_FETCH_BYTES = 4 << 20
+# A fetch is large enough to hide a task's fixed cost, about 0.3 ms with its thread switches.
+_FETCH_BYTES = 8 << 20
 _FETCH_ROWS = 1 << 17
 _FETCH_BATCHES = 256
 # How much is decoded at a time, for each reading thread, when a table is read in order.
@@ -101,13 +101,15 @@ class Pipeline:
             fetcher = None
             if not streams:
                 fetcher = open_fetcher(dataset, settings.kind, settings.collate, settings.batched)
+        if isinstance(fetcher, TableFetcher):
+            fetcher.trusting = schedule is not None
         if settings.kind == "table":
             self._fusing = _fusing(settings, position.legs[-1].size)
             if settings.shuffle is True or settings.foreign or settings.built_in:
                 tables_in(dataset)[0]._check_fits()
         allocate: Allocate = fresh
         if settings.kind == "table" and (in_threads or streams):
-            allocate = Recycler(keep_bytes=64 << 20)
+            allocate = self._crew.memory
             if self._delivery is not None and in_threads:
                 allocate = in_one_block(self._delivery.allocate)
         job = MapJob(fetcher, transform, allocate)

@@ -126,7 +126,7 @@ def from_state(state: Mapping[str, Any], data: str, order: str) -> Position:
         )
     if state.get("unordered"):
         raise StateError(
-            f"the state was saved mid-epoch with in_order=False, so which rows came is unknown. "
+            "the state was saved mid-epoch with in_order=False, so which rows came is unknown. "
             + afresh
         )
     steps = legs[-1].steps if legs else 0

@@ -100,7 +100,8 @@ class WeightedBatchSampler(OrderedBatchSampler):
 
         def draw(start: int, stop: int) -> Rows:
             targets = uniform(start, stop) * self._cumulative[-1]
-            return self._candidates.take(self._cumulative[:-1].searchsorted(targets, "right"))
+            places: Rows = np.searchsorted(self._cumulative[:-1], targets, "right")
+            return self._candidates[places]
 
         def race() -> Rows:
             """Each row waits an exponential time at its weight's rate; the earliest win."""
