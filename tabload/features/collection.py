@@ -68,6 +68,8 @@ class Features(Mapping[str, Any]):
         return [expr for feature in self._features.values() for expr in feature.exprs()]
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self._features:
+            raise KeyError(f"no feature {name!r}; the fitted ones are {list(self._features)}")
         return self._features[name]
 
     def __iter__(self) -> Iterator[str]:

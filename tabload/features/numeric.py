@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import cast
 
 import numpy as np
@@ -35,8 +36,8 @@ class Standardize(Feature):
         super().__init__(inputs)
         if dtype not in (pl.Float32, pl.Float64):
             raise ValueError(f"dtype must be pl.Float32 or pl.Float64, not {dtype!r}.")
-        if fill is not None and not math.isfinite(fill):
-            raise ValueError(f"fill must be a finite number or None, not {fill}.")
+        if fill is not None and not (isinstance(fill, Real) and math.isfinite(fill)):
+            raise ValueError(f"fill must be a finite number (0 is the mean) or None, not {fill!r}.")
         self._fill = None if fill is None else float(fill)
         self._dtype = "Float32" if dtype == pl.Float32 else "Float64"
 
