@@ -37,6 +37,9 @@ class Batch(dict[str, Any]):
     def pin_memory(self) -> Batch:
         return self._map(torch.Tensor.pin_memory)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (dict(self),)  # the one form that `torch.load` takes with `weights_only`
+
     def copy(self) -> Batch:
         return Batch(self)
 
@@ -65,3 +68,4 @@ pytree.register_pytree_node(
         list(batch),
     ),
 )
+torch.serialization.add_safe_globals([Batch])

@@ -24,6 +24,8 @@ from tabload.errors import NullValueError, SchemaError
 Array = NDArray[Any]
 Locate = Callable[[int], str | None]  # a row's file, for error messages
 
+OLDEST = pl.CompatLevel.oldest()
+
 
 @dataclass(frozen=True)
 class Blank:
@@ -100,15 +102,12 @@ def inherit_nulls(array: pa.Array, parents: Array | None) -> Array | None:
 def export(frame: pl.DataFrame) -> pa.Table:
     """A polars frame as Arrow, in the layouts that every Arrow version knows."""
     for name, dtype in frame.schema.items():
-        if not (dtype.is_float() or dtype in _EXPORTED) and _arrow_lacks(dtype):
+        if _arrow_lacks(dtype):
             raise SchemaError(
                 f"column {name!r} is {dtype}, which neither Arrow nor torch can hold. Cast it, "
                 "or leave it out with select."
             )
-    return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
-
-
-_EXPORTED = {pl.Int32(), pl.Int64(), pl.String()}
+    return frame.to_arrow(compat_level=OLDEST)
 
 
 def _arrow_lacks(dtype: Any) -> bool:

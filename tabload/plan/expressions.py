@@ -18,7 +18,7 @@ _UNSEEDED = re.compile(
     rb"(?:\xa6Random|\xa6Sample).{0,80}?\xa4seed\xc0",  # .sample(), .shuffle(), .rank("random")
     re.DOTALL,
 )
-_DEPENDS_ON_EARLIER_ROWS = (b"\xa6Sample", b"\xabCategorical")
+_DEPENDS_ON_EARLIER_ROWS = (b"\xa6Sample", b"\xa6Random", b"\xabCategorical")
 _REVEALS_CODES = (b"\xaaToPhysical", b"\xa4Cast", b"\xa4Hash")
 
 
@@ -58,7 +58,7 @@ class Evaluator:
         self._schema = schema
         self._exprs = list(exprs)
         self._inputs: dict[tuple[str, ...], list[str]] = {}
-        self.outputs = resolve(schema, lambda frame: frame.select(exprs))
+        self.outputs = resolve(schema, lambda frame: frame.select(exprs)) if exprs else pl.Schema()
         self._places = {name: i for i, name in enumerate(self.outputs)}
 
     def inputs(self, outputs: Sequence[str]) -> list[str]:

@@ -19,7 +19,8 @@ class Output:
     keys: tuple[str, ...]  # input columns, or results of `Outputs.computed`
     dtype: pl.DataType
     note: Note
-    stacks: bool = False
+    element: pl.DataType | None = None  # of a stack that is made here
+    as_they_are: bool = False  # it stacks distinct input columns, with no cast
 
 
 class Outputs:
@@ -63,21 +64,24 @@ class Outputs:
         return list(dict.fromkeys(key for name in columns for key in self.columns[name].keys))
 
     def assemble(
-        self, values: Mapping[str, pl.Series], height: int, columns: Sequence[str]
+        self, inputs: pl.DataFrame, computed: Mapping[str, pl.Series], columns: Sequence[str]
     ) -> pl.DataFrame:
         """The columns, from the values of their keys. Stacks are left loose."""
-        built = {}
+
+        def part(key: str) -> pl.Series:
+            return _broadcast(computed[key], inputs.height) if key in computed else inputs[key]
+
+        built, places = {}, {name: i for i, name in enumerate(inputs.columns)}
         for name in columns:
             output = self.columns[name]
-            parts = [_broadcast(values[key], height) for key in output.keys]
-            if output.stacks:
-                assert isinstance(output.dtype, pl.Array)
-                inner = output.dtype.inner
-                assert isinstance(inner, pl.DataType)
-                built[name] = loose_stack(name, parts, output.note.stacked, inner)
+            if output.element is None:
+                built[name] = part(output.keys[0])
+            elif output.as_they_are:  # one call to polars, where a wide stack would take thousands
+                built[name] = inputs.select(pl.nth([places[k] for k in output.keys])).to_struct()
             else:
-                built[name] = parts[0]
-        return frame_of(built, height)
+                parts = [part(key) for key in output.keys]
+                built[name] = loose_stack(name, parts, output.note.stacked, output.element)
+        return frame_of(built, inputs.height)
 
     def _picked(self, expr: pl.Expr) -> list[tuple[str, str]] | None:
         """(output name, input name) pairs, if the expression computes nothing."""
@@ -99,7 +103,8 @@ class Outputs:
             name = term.name if term.name is not None else names[0] if names else ""
             inner = element_type(name, list(zip(names, dtypes, strict=True)), term.dtype)
             keys, note = tuple(key for _, key in parts), Note(term.arrow, names)
-            added = [(name, Output(keys, pl.Array(inner, len(keys)), note, stacks=True))]
+            plain = len(set(keys) - computed.keys()) == len(keys) and set(dtypes) == {inner}
+            added = [(name, Output(keys, pl.Array(inner, len(keys)), note, inner, plain))]
         else:
             added = []
             for (name, key), dtype in zip(parts, dtypes, strict=True):

@@ -89,7 +89,8 @@ class Projection(Derived):
     def _source(self, column: str) -> str | None:
         """The parent's column that this one merely passes on."""
         output = self._outputs.columns[column]
-        return None if output.stacks or output.keys[0] not in self.parent.schema else output.keys[0]
+        passed_on = output.element is None and output.keys[0] in self.parent.schema
+        return output.keys[0] if passed_on else None
 
     def _sort_keys(self, columns: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
         keys = self._outputs.keys(columns)
@@ -106,13 +107,13 @@ class Projection(Derived):
 
         def project(frame: pl.DataFrame, rows: slice | Rows, first: int) -> pl.DataFrame:
             with explained(lambda: self.locate(first)):
-                values = by_name(frame)
+                values = {}
                 if by_piece:
                     inputs = tighten(pick(frame, read), self.parent.schema)
                     values |= by_name(self._by_piece.evaluate(inputs, by_piece))
                 for key, whole in held.items():
                     values[key] = whole if len(whole) == 1 else whole[rows]
-                return self._outputs.assemble(values, frame.height, columns)
+                return self._outputs.assemble(frame, values, columns)
 
         return list(dict.fromkeys([*picked, *read])), project
 

@@ -48,20 +48,25 @@ def _verdicts(table: Table, condition: pl.Expr) -> Iterator[pl.Series]:
     if keys and len(keys) == len(bounds):
         yield evaluator.evaluate(pl.DataFrame(keys), outputs).to_series().fill_null(False)
         return
+    if len(bounds) != 1 or (known := next(iter(bounds.values()))) is None:
+        return
+    low, high = (end.alias(*bounds).to_frame() for end in (known.low, known.high))
     operands = condition.meta.pop()[::-1]
-    if len(operands) != 2 or len(bounds) != 1:
+    if len(operands) != 2:
         return
-    [(name, known)], (left, right) = bounds.items(), operands
+    left, right = operands
     column, value = (left, right) if left.meta.is_column() else (right, left)
-    if known is None or not column.meta.is_column() or not value.meta.is_scalar():
+    if not column.meta.is_column() or not value.meta.is_scalar():
         return
-    low, high = (end.alias(name).to_frame() for end in (known.low, known.high))
     if condition.meta.eq(left == right):
         checks = [(low, column <= value), (high, column >= value)]
     elif any(condition.meta.eq(compare(left, right)) for compare in (operator.lt, operator.le)):
         checks = [(low if column is left else high, condition)]
     elif any(condition.meta.eq(compare(left, right)) for compare in (operator.gt, operator.ge)):
         checks = [(high if column is left else low, condition)]
+    elif condition.meta.eq(left.is_in(right)):
+        # Such as a partition key that the files also store.
+        checks = [(low, condition | pl.lit(known.low != known.high))]
     else:
         return
     for ends, check in checks:

@@ -45,9 +45,8 @@ class BatchExpressions:
         require_polars()
         outputs = self.outputs(frame.schema)
         with explained(lambda: None):
-            values = by_name(frame)
-            if keys := outputs.evaluator.outputs.names():
-                values |= by_name(outputs.evaluator.evaluate(frame, keys))
-            result = outputs.assemble(values, frame.height, outputs.schema.names())
+            keys = outputs.evaluator.outputs.names()
+            computed = by_name(outputs.evaluator.evaluate(frame, keys)) if keys else {}
+            result = outputs.assemble(frame, computed, outputs.schema.names())
         untouched = [name for name, note in outputs.notes.items() if note.arrow]
         return tighten(result, outputs.schema), untouched

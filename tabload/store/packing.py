@@ -12,7 +12,7 @@ from pyarrow import types
 
 from tabload import kernels
 from tabload.batch.canonical import canonical, fixed_items, list_parts, null_mask
-from tabload.batch.columns import Array, export, inherit_nulls, stored_values
+from tabload.batch.columns import OLDEST, Array, inherit_nulls, stored_values
 from tabload.errors import TooLargeError
 from tabload.region import Bytes
 from tabload.store.layout import LENGTH, Layout, Part, nulls_name, records_name
@@ -46,7 +46,7 @@ class Packer:
     def pack(self, row: int, frame: pl.DataFrame) -> None:
         if frame.height < _SHORT_CHUNK_ROWS * (max(frame.n_chunks("all"), default=1) - 1):
             frame = frame.rechunk()
-        for batch in export(frame).to_batches():
+        for batch in frame.to_arrow(compat_level=OLDEST).to_batches():
             fields: list[_Field] = []
             for part, array in zip(self._layout.columns.values(), batch.columns, strict=True):
                 if part.kind == "array" and types.is_struct(array.type):
