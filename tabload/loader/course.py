@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch.utils.data import DistributedSampler
+
 from tabload.loader import ranks
 from tabload.loader.fetchers import identify
 from tabload.loader.iterables import has_state
@@ -21,14 +23,26 @@ from tabload.sampling.shares import Share, section
 class Course:
     settings: Settings
 
-    def __init__(self, seed: int, drawn: bool, sharded: bool) -> None:
-        self.progress = Progress(seed)
-        self._drawn = drawn
-        self._notice = ranks.SeedNotice(seed) if drawn and sharded else None
-        self._checked = False
+    def __init__(self, progress: Progress, accord: ranks.Accord, joint: bool) -> None:
+        """`joint`: every rank of the process group runs this loader, so they can compare notes."""
+        self.progress, self.accord = progress, accord
+        self._joint, self._warned = joint, False
+        if joint:
+            accord.open()
+            accord.post(progress.seed)
+
+    def branch(self, joint: bool) -> Course:
+        """For a framework's copy of the loader. Either one then saves and loads for both."""
+        return Course(self.progress, self.accord, joint)
 
     def place(self) -> tuple[int, int]:
+        self.accord.post(self.progress.seed)  # the loader may be older than the group
         return ranks.rank_and_world(self.settings.shard)
+
+    def rank(self) -> int:
+        """Under the user's `DistributedSampler` too, so that ranks draw different numbers."""
+        sampler = getattr(self.settings.foreign, "sampler", self.settings.foreign)
+        return sampler.rank if isinstance(sampler, DistributedSampler) else self.place()[0]
 
     def steps(self) -> int:
         """In a whole epoch."""
@@ -53,17 +67,16 @@ class Course:
         if (sampler := settings.built_in) is not None and sampler._epoch is not None:
             self.progress.set_epoch_by_sampler(sampler._epoch)
             sampler._epoch = None
-        if not self._checked:
-            self._check_ranks()
-            self._checked = True
+        if (self._joint or settings.shard is True) and not self.accord.reached:
+            self._agree()
+        self._warn_if_undivided()
         position = self.progress.begin(new_leg(settings, self.place()[1]))
         position.exact = settings.in_order or not settings.workers
         return position
 
     def state(self) -> dict[str, Any]:
         settings = self.settings
-        if self._notice is not None and not self._checked:
-            self.progress.seed = self._notice.read(self.progress.seed)
+        self.progress.seed = self.accord.seed(self.progress.seed)
         position = self.progress.place()
         cursor = position.cursors.get(position.steps)
         if not position.steps and position is not self.progress.loaded:
@@ -82,26 +95,30 @@ class Course:
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.progress.load(from_state(state, self._identity(), describe_order(self.settings)))
-        self._drawn, self._notice, self._checked = False, None, False
+        self.accord.restart()
 
     def _identity(self) -> str:
         return identify(self.settings.dataset)[:16]
 
-    def _check_ranks(self) -> None:
-        settings, progress = self.settings, self.progress
-        if settings.shard is True:
-            upcoming, facts = progress.upcoming(), {}
-            if ranks.group_size() > 1:
-                facts = {
-                    "the data": self._identity(),
-                    "the order": describe_order(settings),
-                    "the batches": new_leg(settings, self.place()[1]),
-                    "the seed": None if self._drawn else progress.seed,
-                    "the position": (upcoming.epoch, upcoming.walked()),
-                }
-            progress.seed = ranks.agree(facts, progress.seed)
+    def _agree(self) -> None:
+        settings, progress, facts = self.settings, self.progress, {}
+        if ranks.group_size() > 1:
+            upcoming = progress.upcoming()
+            facts = {
+                "the data": self._identity(),
+                "the order": describe_order(settings),
+                "the batches": new_leg(settings, self.place()[1]),
+                "the seed": None if self.accord.drawn else progress.seed,
+                "the position": (upcoming.epoch, upcoming.walked()),
+            }
+        progress.seed = ranks.agree(facts, progress.seed)
+        self.accord.reached = bool(facts)  # a group may be yet to come
+
+    def _warn_if_undivided(self) -> None:
+        settings = self.settings
         undivided = settings.foreign is None and settings.kind != "iterable"
-        if settings.shard is None and undivided and ranks.group_size() > 1:
+        if settings.shard is None and undivided and ranks.group_size() > 1 and not self._warned:
+            self._warned = True
             warnings.warn(
                 f"every rank will see every row: there are {ranks.group_size()} ranks, and this "
                 "loader has no shard= and no sampler. Pass shard=True to divide the rows, or "

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
+from tabload.loader import frameworks
 from tabload.loader.course import Course
 from tabload.loader.crew import Crew
 from tabload.loader.fetchers import tables_in
 from tabload.loader.passes import Pass
 from tabload.loader.pipeline import Pipeline
-from tabload.loader.progress import Position
+from tabload.loader.progress import Position, Progress
+from tabload.loader.ranks import Accord
 from tabload.loader.settings import Shard, Shuffle, default_workers, is_iterable, resolve
 from tabload.loader.stats import Meter, Stats
 from tabload.loader.views import RandomView, SamplerView, SequentialView, ShardView
@@ -72,7 +75,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     ) -> None:
         if shuffle not in (None, False, True, "window"):
             raise ValueError(f'shuffle must be True, False or "window", not {shuffle!r}')
-        if isinstance(sampler, SamplerView):  # a framework is rebuilding one of our loaders
+        if (rebuild := frameworks.find_rebuild(sampler, batch_sampler)) is not None:
+            origin, shuffle, shard = rebuild.origin, rebuild.shuffle, rebuild.shard
+            sampler, batch_sampler, transform = None, origin._given_sampler, origin.transform
+            batch_size = origin.batch_size if batch_sampler is None else 1
+            if rebuild.recorder is not None:  # predictions: each row once, whatever the steps
+                drop_last = even_steps = False
+        elif isinstance(sampler, SamplerView):  # other code is rebuilding one of our loaders
             shuffle, sampler = sampler.course.settings.shuffle, None
         given = sampler if batch_sampler is None else batch_sampler
         iterable = is_iterable(dataset)
@@ -96,16 +105,19 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self.device, self.prefetch_bytes = device, prefetch_bytes
         self.shard, self.even_steps = shard, even_steps
         self._given_sampler = given
-        self._course = _new_course(seed, generator, given, shard)
+        self._course: Course = (
+            _new_course(seed, generator, given, shard)
+            if rebuild is None
+            else rebuild.origin._course.branch(joint=shard is True or shard != origin.shard)
+        )
+        self._recorder = None if rebuild is None else rebuild.recorder
         self._crew = Crew()
         self._meter, self._counted = Meter(), (Position(0, 0), 0)
 
         view = None
         if not iterable and (given is None or isinstance(given, OrderedBatchSampler)):
-            # Lightning would replace any other kind with a sampler that cannot stream.
-            own_shards = shard is not None or shuffle == "window" or given is not None
-            kind = ShardView if own_shards else RandomView if shuffle else SequentialView
-            view = kind(dataset, self._course)
+            kind = SamplerView if given is not None else RandomView if shuffle else SequentialView
+            view = (kind if shard is None else ShardView)(dataset, self._course)
         super().__init__(
             dataset,
             batch_size,
@@ -132,6 +144,14 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             [table] = tables_in(dataset)
             if table._schema_is_known():
                 settings.transform.expressions.outputs(table.schema)  # fails now, not in a worker
+
+    if not TYPE_CHECKING:  # a type checker would take it to allow any attribute
+
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            if name in frameworks.WATCHED:
+                return frameworks.answer(self, name, value, sys._getframe(1))
+            return value
 
     def __iter__(self) -> Pass:  # type: ignore[override]
         return Pass(self)
@@ -182,7 +202,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         course.settings = resolve(self)
         position = course.begin()
         self._meter, self._counted = meter, (position, position.steps)
-        return position, Pipeline(course.settings, position, course.place()[0], self._crew, meter)
+        settings, rank = course.settings, course.rank()
+        if self._recorder is not None:
+            self._recorder.seen_batch_indices = frameworks.BatchRows(settings, position, rank)
+        return position, Pipeline(settings, position, rank, self._crew, meter)
 
 
 def _new_course(seed: Any, generator: torch.Generator | None, sampler: Any, shard: Shard) -> Course:
@@ -191,7 +214,7 @@ def _new_course(seed: Any, generator: torch.Generator | None, sampler: Any, shar
     if seed is None and generator is None and isinstance(shard, tuple | list):
         seed = 0  # these ranks have no channel over which to agree on another
     if seed is None:
-        return Course(draw_seed(generator), drawn=True, sharded=shard is True)
+        return Course(Progress(draw_seed(generator)), Accord(drawn=True), joint=shard is True)
     if not isinstance(seed, int | np.integer):
         raise TypeError(f"seed must be an integer, not {seed!r}")
-    return Course(operator.index(seed), drawn=False, sharded=shard is True)
+    return Course(Progress(operator.index(seed)), Accord(drawn=False), joint=shard is True)

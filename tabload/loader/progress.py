@@ -74,6 +74,11 @@ class Progress:
             self._offset = self.loaded.epoch - epoch
         self.set_epoch(epoch + self._offset)
 
+    def end_loaded_epoch_at(self, steps: float) -> None:
+        """For a trainer that cuts epochs short: state saved at the cut resumes at the next."""
+        if self.loaded is not None and self.loaded.steps >= steps > 0:
+            self.loaded = Position(self.seed, self.loaded.epoch + 1)
+
     def begin(self, leg: Leg) -> Position:
         self._current = position = self.upcoming().continued(leg)
         self.loaded, self._next_epoch = None, position.epoch + 1

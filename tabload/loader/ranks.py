@@ -55,22 +55,44 @@ def agree(facts: dict[str, Any], seed: int) -> int:
     return int(everyone[0][1])
 
 
-class SeedNotice:
-    """Rank 0's drawn seed, posted where state saved before the first batch can find it.
+class Accord:
+    """How far the ranks have got with agreeing on a loader's seed.
 
-    That moment allows no collective, since often only some ranks save.
+    State saved before the first batch allows no collective, since often only some ranks save. So
+    rank 0 posts a seed that it drew in the group's store, as soon as there is one.
     """
 
-    def __init__(self, seed: int) -> None:
-        self._name = f"tabload/seed/{next(_loaders)}" if group_size() else None
-        if self._name and dist.get_rank() == 0:
-            _store().set(self._name, str(seed))
+    def __init__(self, drawn: bool) -> None:
+        self.drawn = drawn
+        self.reached = False
+        self._key: str | None = None
+        self._posted = False
 
-    def read(self, own: int) -> int:
-        if self._name and group_size():
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._key is not None:  # numbered in another process
+            self.open()
+
+    def open(self) -> None:
+        self.reached = self._posted = False
+        self._key = f"tabload/seed/{next(_loaders)}" if self.drawn else None
+
+    def restart(self) -> None:
+        """The seed now comes from saved state, which the ranks have yet to compare."""
+        self.drawn = False
+        self.open()
+
+    def post(self, seed: int) -> None:
+        if self._key and not self._posted and group_size() and dist.get_rank() == 0:
+            _store().set(self._key, str(seed))
+            self._posted = True
+
+    def seed(self, own: int) -> int:
+        self.post(own)
+        if self._key and not self.reached and group_size() and dist.get_rank() > 0:
             with contextlib.suppress(dist.DistError):  # `agree` settles it in any case
-                _store().wait([self._name], _SEED_WAIT)
-                return int(_store().get(self._name))
+                _store().wait([self._key], _SEED_WAIT)
+                return int(_store().get(self._key))
         return own
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, Sampler, SequentialSampler
 
+from tabload.loader import frameworks
 from tabload.loader.course import Course
 from tabload.loader.tasks import as_list
 
@@ -19,7 +21,8 @@ class SamplerView(Sampler[int]):
         self.course = course
 
     def set_epoch(self, epoch: int) -> None:
-        self.course.progress.set_epoch_by_sampler(epoch)
+        if not frameworks.is_fabric_counting(sys._getframe(1)):
+            self.course.progress.set_epoch_by_sampler(epoch)
 
     def __len__(self) -> int:
         return self.course.own_rows()
@@ -36,6 +39,11 @@ class SequentialView(SamplerView, SequentialSampler):
 
 class RandomView(SamplerView, RandomSampler):
     replacement, generator, _num_samples = False, None, None
+
+    def __iter__(self) -> Iterator[int]:
+        # Accelerate makes its ranks agree by giving the sampler a generator.
+        lent = self.generator is not None and self.course.accord.drawn
+        return RandomSampler.__iter__(self) if lent else super().__iter__()
 
 
 class ShardView(SamplerView, DistributedSampler[int]):
