@@ -2,6 +2,7 @@
 
 from tabload import errors, features
 from tabload.batch import Batch, Ragged
+from tabload.benchmark import bench
 from tabload.dataset import (
     TableDataset,
     from_arrow,
@@ -27,6 +28,7 @@ __all__ = [
     "WeightedBatchSampler",
     "arrow",
     "batch_rng",
+    "bench",
     "errors",
     "features",
     "from_arrow",

@@ -1,0 +1,95 @@
+"""Turning a raw table into a part of it that every loader can hold and deliver."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+
+import polars as pl
+
+from tabload.batch.columns import convert_table
+from tabload.dataset import TableDataset
+from tabload.errors import NullValueError, SchemaError
+from tabload.machine import available_bytes
+from tabload.plan.terms import arrow, stack
+
+# Far beyond any processor's caches, so that more rows would not change the rates.
+_MOST_BYTES = 1 << 30
+# The per-item baseline holds three copies while it is set up.
+_SHARE_OF_FREE = 1 / 8
+_NAMES_SHOWN = 5
+
+
+def sample(dataset: TableDataset, seconds: float) -> tuple[TableDataset, list[str]]:
+    """The first rows that fit and can be read in `seconds`, and notes on what was changed."""
+    total, schema = len(dataset), dataset.schema
+    untouched = {name for name, note in dataset._column_notes().items() if note.arrow}
+    room = min(_MOST_BYTES, available_bytes() * _SHARE_OF_FREE)
+    deadline = time.perf_counter() + seconds
+    rows, reason, nulls = 0, "", set[str]()
+    for frame in dataset._frames():
+        width = max(frame.estimated_size() / frame.height, 1)
+        fitting = frame.head(max(int(room / width), 1))
+        rows, room = rows + fitting.height, room - fitting.height * width
+        nulls |= blocking_nulls(fitting, untouched | nulls)
+        if room < width or time.perf_counter() > deadline:
+            reason = "memory" if room < width else "time"
+            break
+
+    notes = []
+    if rows < total:
+        dataset = dataset.head(rows)
+        notes.append(f"Used the first {rows:,} of {total:,} rows, to bound {reason}.")
+    if flat := [name for name in schema if name in nulls and not schema[name].is_nested()]:
+        dataset = dataset.with_columns(_zero_filled(name, schema[name]) for name in flat)
+        notes.append(f"Filled nulls with 0, since their tensors cannot hold any: {_listed(flat)}.")
+    if nested := [name for name in schema if name in nulls and schema[name].is_nested()]:
+        dataset = dataset.with_columns(arrow(_column(name)) for name in nested)
+        notes.append(f"Kept as Arrow, since they have nulls inside: {_listed(nested)}.")
+    return dataset, notes
+
+
+def blocking_nulls(frame: pl.DataFrame, skipped: set[str]) -> set[str]:
+    """The columns that have a null where their tensor cannot."""
+    found = set()
+    for column in frame:
+        if column.name not in skipped and (column.dtype.is_nested() or column.has_nulls()):
+            try:
+                convert_table(column.to_frame())
+            except NullValueError:
+                found.add(column.name)
+    return found
+
+
+def stacked(dataset: TableDataset) -> tuple[TableDataset, list[str]]:
+    """Numbers of one type become one tensor, as a model would take them."""
+    schema, groups = dataset.schema, defaultdict[str, list[str]](list)
+    for name, dtype in schema.items():
+        if dtype.is_integer() or dtype.is_float():
+            groups[f"{str(dtype).lower()} columns"].append(name)
+    stacks = {key: names for key, names in groups.items() if len(names) > 1}
+    if not stacks:
+        return dataset, []
+    if clashing := [key for key in stacks if key in schema]:
+        raise SchemaError(f"a column is already named {clashing[0]!r}. Pass --no-stack.")
+    taken = {name for names in stacks.values() for name in names}
+    dataset = dataset.select(
+        *(_column(name) for name in schema if name not in taken),
+        **{key: stack(*map(_column, names)) for key, names in stacks.items()},
+    )
+    counts = ", ".join(f"{len(names)} {key}" for key, names in stacks.items())
+    return dataset, [f"Stacked into one tensor for each type, for every loader: {counts}."]
+
+
+def _column(name: str) -> pl.Expr:
+    """`pl.col` would read some names as patterns."""
+    return pl.col(f"^{pl.escape_regex(name)}$" if name == "*" or name[:1] == "^" else name)
+
+
+def _zero_filled(name: str, dtype: pl.DataType) -> pl.Expr:
+    return _column(name).fill_null(pl.lit(0).cast(dtype))
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,159 @@
+"""`tabload cache list`, `verify` and `prune`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from tabload.benchmark.report import format_table
+from tabload.cli.common import Commands, Outcome, add_command, counted
+from tabload.cli.survey import Entry, survey
+from tabload.machine import format_bytes
+from tabload.store.directory import remove_entry
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_BYTES = {"": 1, "b": 1} | {
+    letter + suffix: base ** (power + 1)
+    for power, letter in enumerate("kmgt")
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+
+
+def register(commands: Commands) -> None:
+    group = commands.add_parser("cache", help="list, verify or prune a cache directory")
+    actions = group.add_subparsers(required=True, metavar="ACTION")
+    listing = add_command(actions, "list", "show each entry's state, size and age", _list)
+    verify = add_command(actions, "verify", "check every byte against its checksum", _verify)
+    prune = add_command(actions, "prune", "delete damaged and unfinished entries", _prune)
+    for parser in (listing, verify, prune):
+        parser.add_argument(
+            "directory", type=Path, metavar="DIR", help="what was passed to .cache(), or one entry"
+        )
+    prune.add_argument(
+        "--verify", action="store_true", help="read every byte, to find corrupt entries too"
+    )
+    prune.add_argument(
+        "--older-than",
+        type=_amount(_SECONDS, "an age, such as 12h or 30d"),
+        metavar="AGE",
+        help="also entries written longer ago than this, such as 12h or 30d",
+    )
+    prune.add_argument(
+        "--max-size",
+        type=_amount(_BYTES, "a size, such as 500MB or 20GB"),
+        metavar="SIZE",
+        help="also the oldest entries, until the rest fit in this, such as 20GB",
+    )
+    prune.add_argument("--all", action="store_true", help="also every sound entry")
+    prune.add_argument("--dry-run", action="store_true", help="only show what would be deleted")
+
+
+def _list(options: argparse.Namespace) -> Outcome:
+    return _listing(survey(options.directory, every_byte=False), options.directory)
+
+
+def _verify(options: argparse.Namespace) -> Outcome:
+    entries = survey(options.directory, every_byte=True)
+    outcome = _listing(entries, options.directory)
+    if failed := sum(entry.state in ("damaged", "unreadable") for entry in entries):
+        outcome.problems.append(
+            f"{_entries(failed)} failed. `tabload cache prune --verify` deletes damaged ones."
+        )
+    elif not any(entry.state == "ok" for entry in entries):
+        outcome.problems.append(f"{options.directory} has no finished entry to verify")
+    return outcome
+
+
+def _prune(options: argparse.Namespace) -> Outcome:
+    entries = survey(options.directory, every_byte=options.verify)
+    removed, problems = [], []
+    for entry, reason in _condemned(entries, options):
+        try:
+            if options.dry_run or remove_entry(entry.path):
+                removed.append((entry, reason))
+            else:
+                problems.append(f"cannot delete {entry.path} while it is being built")
+        except OSError as error:
+            problems.append(f"cannot delete {entry.path}: {error.strerror}")
+    gone = [entry for entry, _ in removed]
+    kept = [entry for entry in entries if entry not in gone]
+    verb = "Would delete" if options.dry_run else "Deleted"
+    lines = [f"{verb} {e.path.name} ({format_bytes(e.bytes)}): {reason}" for e, reason in removed]
+    lines.append(f"{verb} {_total(gone)}, leaving {_total(kept)}.")
+    data = {
+        "dry_run": options.dry_run,
+        "deleted": [_plain(entry) | {"reason": reason} for entry, reason in removed],
+        "kept": [_plain(entry) for entry in kept],
+    }
+    return Outcome(data, "\n".join(lines), problems)
+
+
+def _condemned(entries: list[Entry], options: argparse.Namespace) -> list[tuple[Entry, str]]:
+    # A link's target belongs to some other directory.
+    own = [entry for entry in entries if not entry.path.is_symlink()]
+    condemned: list[tuple[Entry, str]] = [
+        (entry, entry.state) for entry in own if entry.state in ("damaged", "unfinished")
+    ]
+    sound = [entry for entry in own if entry.state == "ok"]
+    size = sum(entry.bytes for entry in sound)
+    for entry in sound:
+        if options.all:
+            reason = "--all"
+        elif options.older_than is not None and time.time() - entry.written > options.older_than:
+            reason = "--older-than"
+        elif options.max_size is not None and size > options.max_size:
+            reason = "--max-size"
+        else:
+            continue
+        condemned.append((entry, reason))
+        size -= entry.bytes
+    return condemned
+
+
+def _listing(entries: list[Entry], directory: Path) -> Outcome:
+    table = [["entry", "state", "size", "rows", "written", "columns"]] + [
+        [
+            entry.path.name,
+            entry.state,
+            format_bytes(entry.bytes),
+            "" if entry.rows is None else f"{entry.rows:,}",
+            f"{datetime.fromtimestamp(entry.written):%Y-%m-%d %H:%M}" if entry.written else "",
+            ", ".join(names[:3]) + (", ..." if len(names) > 3 else ""),
+        ]
+        for entry in entries
+        for names in [entry.columns or []]
+    ]
+    lines = [format_table(table, [2, 3]), ""] if entries else []
+    lines += [entry.problem for entry in entries if entry.problem]
+    lines.append(f"{_total(entries)} in {directory}")
+    return Outcome({"entries": [_plain(entry) for entry in entries]}, "\n".join(lines))
+
+
+def _plain(entry: Entry) -> dict[str, Any]:
+    written = datetime.fromtimestamp(entry.written, UTC).isoformat(timespec="seconds")
+    return asdict(entry) | {"path": str(entry.path), "written": written if entry.written else None}
+
+
+def _entries(count: int) -> str:
+    return counted(count, "entry", "entries")
+
+
+def _total(entries: list[Entry]) -> str:
+    return f"{_entries(len(entries))} ({format_bytes(sum(entry.bytes for entry in entries))})"
+
+
+def _amount(units: dict[str, int], what: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        # Ages keep their case: 3M must not pass for three minutes.
+        found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(\w*)", text.lower() if "b" in units else text)
+        if not found or found[2] not in units:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+        return float(found[1]) * units[found[2]]
+
+    return parse
