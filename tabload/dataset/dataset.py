@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 from tabload.batch import Batch
 from tabload.batch.allocation import fresh
 from tabload.dataset.access import DirectReader, TableStream
-from tabload.dataset.recipe import Cache, Recipe, in_memory
+from tabload.dataset.recipe import Cache, Recipe
 from tabload.errors import TooLargeError
 from tabload.forking import require_polars
 from tabload.hashing import digest
@@ -153,6 +153,8 @@ class TableDataset(Dataset[Batch], Columnar):
         return pl.concat([*self._frames()] or [pl.DataFrame(schema=self.schema)])
 
     def __len__(self) -> int:
+        if isinstance(self._recipe.step, Cache):
+            self._view()  # so that a worker forked after this needs nothing of polars
         if (stored := self._stored) is not None:
             return len(stored)
         require_polars()
@@ -212,7 +214,7 @@ class TableDataset(Dataset[Batch], Columnar):
             require_polars()
             with self._storing:
                 try:
-                    stored = in_memory(self._table) if self._stored is None else self._stored
+                    stored = self._recipe.in_memory() if self._stored is None else self._stored
                 except TooLargeError:
                     if not self._table.cached:
                         raise

@@ -10,11 +10,13 @@ from typing import Any
 
 import polars as pl
 
+from tabload.batch.columns import Locate, nowhere
 from tabload.errors import CacheError
 from tabload.forking import require_polars
 from tabload.hashing import digest
 from tabload.plan.fingerprint import fingerprint
 from tabload.plan.steps import MapBatches, Select, Step
+from tabload.sources.files import FileSource
 from tabload.sources.table import Note, Origin, Rows, Source, Table
 from tabload.store.directory import open_or_build
 from tabload.store.entry import DiskStore
@@ -37,6 +39,7 @@ class Recipe:
         self.transparent: bool = not isinstance(step, MapBatches) and (
             parent is None or parent.transparent
         )
+        self._reads_files: bool = parent._reads_files if parent else isinstance(step, FileSource)
         self._table: Table | None = step if isinstance(step, Source) else None
         self._applying = threading.RLock()
 
@@ -51,6 +54,14 @@ class Recipe:
             with self._applying:
                 self._table = self._apply() if self._table is None else self._table
         return self._table
+
+    def in_memory(self) -> Stored:
+        table = self.table
+        stored = Stored(materialise(table), table.notes, table.identity, table.locate)
+        if self._reads_files:
+            stored.identity()  # while the files are still there; frames take longer and can wait
+        table.release()
+        return stored
 
     def key(self, trusting: bool = False) -> str:
         """A digest of all that decides the rows. `trusting`: the user gave a `version`."""
@@ -85,10 +96,7 @@ class Entry(Stored):
 
     store: DiskStore
 
-    def __init__(self, store: DiskStore, source: Recipe | None = None) -> None:
-        def locate(row: int) -> str | None:
-            return source.table.locate(row) if source else None
-
+    def __init__(self, store: DiskStore, locate: Locate = nowhere) -> None:
         super().__init__(store, store.manifest.notes, store.manifest.identity, locate)
 
     def cache_key(self) -> str:
@@ -153,7 +161,7 @@ class Cached(Table):
     def _build(self) -> Stored:
         source, directory = self._source, self._cache.directory
         if directory is None:
-            return in_memory(source.table)
+            return source.in_memory()
         used: list[Table] = []
 
         def table() -> Table:
@@ -161,9 +169,10 @@ class Cached(Table):
             return used[0]
 
         store = open_or_build(directory, Recipe(self._cache, source).key(), table)
-        for upstream in used:
-            upstream.release()
-        return Entry(store, source)
+        if not used:
+            return Entry(store)  # finding a row's file could mean running every step
+        used[0].release()
+        return Entry(store, used[0].locate)
 
 
 def _plain(step: Any) -> tuple[Any, ...]:
@@ -172,9 +181,3 @@ def _plain(step: Any) -> tuple[Any, ...]:
     if isinstance(step, Select):
         values[0] = [_plain(term) for term in step.terms]
     return type(step).__name__, *values
-
-
-def in_memory(table: Table) -> Stored:
-    store = materialise(table)
-    table.release()
-    return Stored(store, table.notes, table.identity, table.locate)

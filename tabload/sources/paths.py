@@ -20,6 +20,7 @@ _MAGIC = re.compile(r"[*?\[]")
 # Any other file in a folder must be readable: skipping it could skip rows.
 _NOT_DATA = re.compile(
     r"(readme|license|licence|notice)(\.\w+)?|thumbs\.db|.*_\$folder\$|manifest"
+    r"|(records|nulls)-\d+\.bin|flushed"  # a cache that is kept beside its sources
     r"|.*\.(crc|md|txt|json|ya?ml|toml|log|py|ipynb|sh|sql|html|pdf|png|md5|sha256|lock)",
     re.IGNORECASE,
 )

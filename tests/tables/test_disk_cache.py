@@ -249,3 +249,17 @@ def test_progress_shows_only_on_a_terminal(source, tmp_path, capfd):
 def test_a_directory_that_cannot_be_written_is_explained(source, tmp_path):
     with pytest.raises(CacheError, match=r"a\.parquet"):
         len(source.cache(tmp_path / "a.parquet" / "cache"))
+
+
+def test_a_cache_may_live_beside_its_sources(source, tmp_path):
+    first, second = (tl.scan_parquet(tmp_path).cache(tmp_path / "c").cache_path for _ in range(2))
+    assert first == second
+
+
+def test_a_memory_cache_outlives_its_files(source, tmp_path):
+    expected = tl.DataLoader(tl.scan_parquet(tmp_path), 60, seed=0).state_dict()
+    loader = tl.DataLoader(source.cache(), 60, seed=0)
+    len(loader)
+    (tmp_path / "a.parquet").unlink()
+    assert loader.state_dict() == expected
+    assert ids(loader) == list(range(100))

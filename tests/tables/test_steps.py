@@ -255,3 +255,9 @@ def test_split_by_key_survives_appending(table, by):
     earlier = tl.from_polars(FRAME.head(500).cast({"g": pl.Int8})).split(0.3, by=by)
     assert set(earlier[0].to_polars().select(by).rows()) <= rest
     assert set(earlier[1].to_polars().select(by).rows()) <= held_out
+
+
+def test_sides_never_change():
+    table = tl.from_polars(pl.DataFrame({"id": range(12), "s": list("abcdefghijkl")}))
+    sides = [ids([table.split(0.3, by=by, seed=1)[1][:]]) for by in (None, "id", "s")]
+    assert sides == [[1, 5, 7, 9], [2, 3, 6, 8, 10], [7]]
