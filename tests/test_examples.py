@@ -1,0 +1,114 @@
+"""The examples, run small as real processes and from another directory."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+import tabload as tl
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+TORCHRUN = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
+TORCHRUN += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def run(name, arguments, folder, launcher=""):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    done = subprocess.run(
+        [sys.executable, *launcher.split(), EXAMPLES / name, *arguments.split()],
+        cwd=folder,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def numbers(pattern, text):
+    found = re.findall(pattern.replace("#", r"([\d,.]*\d)"), text)
+    assert found, text
+    return [float(number.replace(",", "")) for number in np.ravel(found)]
+
+
+def test_flights_beats_the_departure_delay_alone(tmp_path):
+    out = run("flights.py", "--epochs 3", tmp_path)
+    flights = pl.read_parquet(ROOT / "data" / "flights").drop_nulls("arr_delay")
+    test = flights.filter(pl.col("month") > 10)
+    late, delay = (test["arr_delay"] > 15).to_numpy(), test["dep_delay"].to_numpy(writable=True)
+    alone = roc_auc_score(late, delay)
+    score, rows = numbers("test AUC # on # flights", out)
+    assert 0.88 < alone < score < 0.93  # any higher, and the arrival has leaked
+    assert rows == len(test)
+    assert numbers("trained on # flights", out) == [len(flights) - len(test)]
+    assert numbers("# rows/s", out)[0] > 0
+
+    auc = runpy.run_path(str(EXAMPLES / "flights.py"))["auc"]
+    assert auc(torch.from_numpy(delay), torch.from_numpy(late)) == pytest.approx(alone)
+
+
+def test_clicks_resumes_to_the_same_end_as_an_unbroken_run(tmp_path):
+    # 18,000 training rows, 500 a step, make 36 steps an epoch. So only step 40 is saved.
+    small = "--folder . --rows 20000 --epochs 2 --save-every 40"
+    unbroken = run("clicks.py", f"{small} --batch-size 250", tmp_path, TORCHRUN)
+    built = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*.bin")}
+    resumed = run("clicks.py", f"{small} --batch-size 250", tmp_path, TORCHRUN)
+    alone = run("clicks.py", f"{small} --batch-size 500", tmp_path)
+
+    ending = "log loss # after # steps"
+    loss, steps = numbers(ending, unbroken)
+    assert steps == 72
+    assert "resuming" not in unbroken
+    assert numbers("resuming after step #, in epoch #", resumed + alone) == [40, 1, 40, 1]
+    assert numbers(ending, resumed) == [loss, steps]
+    # One process takes the remaining rows in another order.
+    assert numbers(ending, alone) == pytest.approx([loss, steps], abs=0.02)
+    assert len({path.parent for path in built}) == 2  # training and test, for all ranks and runs
+    assert built == {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*.bin")}
+
+    rate = pl.read_parquet(tmp_path / "clicks.parquet")["label"].mean()
+    guessing = -rate * np.log(rate) - (1 - rate) * np.log(1 - rate)
+    assert loss < 0.9 * guessing
+
+
+def test_starspace_learns_as_much_from_every_loader(tmp_path):
+    out = run("starspace.py", "--rows 30000 --epochs 3 --batch-size 512", tmp_path)
+    ours, *baselines = numbers("test loss #", out)
+    assert ours < 0.5  # an untrained model scores the margin, 1
+    assert baselines == pytest.approx([ours, ours], rel=0.05)
+
+
+def test_forecast_beats_repeating_the_last_day(tmp_path):
+    out = run("forecast.py", "--series 200", tmp_path)
+    error, naive = numbers("test error #, against #", out)
+    noise = 0.3 * np.sqrt(2 / np.pi)  # which no forecast can beat without seeing the future
+    assert 0.95 * noise < error < 0.9 * naive
+
+
+def test_each_window_comes_once_and_never_crosses_a_series():
+    windows = runpy.run_path(str(EXAMPLES / "forecast.py"))["Windows"]
+    lengths = [3, 9, 4, 1, 4, 30, 2]
+    rows = [(series, hour) for series, length in enumerate(lengths) for hour in range(length)]
+    frame = pl.DataFrame(rows[::-1], schema=["series", "hour"], orient="row")
+    dataset = windows(tl.from_polars(frame).sort("series", "hour").cache(), 4)
+    got = [
+        pair
+        for batch in tl.DataLoader(dataset, batch_size=8, shuffle=True, num_workers=2)
+        for pair in zip(batch["series"].tolist(), batch["hour"].tolist(), strict=True)
+    ]
+    assert sorted(got) == [
+        ([series] * 4, list(range(first, first + 4)))
+        for series, length in enumerate(lengths)
+        for first in range(length - 3)
+    ]
