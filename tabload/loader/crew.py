@@ -12,6 +12,7 @@ from typing import Any
 
 from tabload.batch.allocation import Recycler
 from tabload.hashing import derive_key
+from tabload.loader.fetchers import kind_of, members_of
 from tabload.loader.settings import Settings
 from tabload.workers.depth import DEFAULT_BUDGET_BYTES, Depth
 from tabload.workers.pool import Pool, Work
@@ -84,7 +85,9 @@ class _Lease:
 
     def release(self, pool: Pool, outcome: Outcome) -> None:
         settings = self.settings
-        slow_to_start = settings.context is not None and settings.kind == "table"
+        # The user's own dataset may change between epochs, and only new workers would see that.
+        ours = all(kind_of(member) == "table" for member in members_of(settings.dataset))
+        slow_to_start = settings.context is not None and ours and settings.kind != "items"
         keep = (
             outcome != "broken" if settings.persistent else outcome == "finished" and slow_to_start
         )
@@ -96,9 +99,8 @@ class _Lease:
     def _makeup(self) -> tuple[Any, ...]:
         """What a kept pool was built from, of the attributes that can be changed."""
         s = self.settings
-        exprs = s.transform.expressions
-        transform = exprs, s.transform.functions
-        return s.workers, s.context, s.worker_init_fn, s.collate, transform, s.shuffle
+        job = type(self.job)  # another, once a table that was streamed has come into memory
+        return s.workers, s.context, s.worker_init_fn, s.collate, s.transform, s.shuffle, job
 
 
 class PlainThreads:

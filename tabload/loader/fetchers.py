@@ -79,11 +79,24 @@ class _Tensors(Fetcher):
     stage = "gather"
 
     def raw(self, indices: Any) -> Any:
-        rows = integer_rows(indices)
-        index = torch.from_numpy(np.where(rows < 0, rows + len(self.dataset), rows))
-        if len(rows) and not 0 <= index.min() <= index.max() < len(self.dataset):
-            raise IndexError(f"a row is out of range for a dataset of {len(self.dataset):,} rows")
+        index = torch.from_numpy(_from_either_end(indices, len(self.dataset)))
         return [t.index_select(0, index.to(t.device)).contiguous() for t in self.dataset.tensors]
+
+
+@dataclass
+class _RowsOrItems(Fetcher):
+    """A tensor takes any key, such as a slice or a list, but only row numbers can be gathered."""
+
+    by_batch: Fetcher
+    items: Fetcher
+    stage = "gather"
+
+    def raw(self, indices: Any) -> Any:
+        try:
+            rows = integer_rows(indices)
+        except (TypeError, ValueError):
+            return self.items.raw(indices)
+        return self.by_batch.raw(rows)
 
 
 @dataclass
@@ -111,12 +124,10 @@ class _Concat(Fetcher):
         return frame
 
     def _merged(self, indices: Any, fetch: Callable[[Fetcher, Rows], Any]) -> Any:
-        rows, total = integer_rows(indices), int(self.edges[-1])
-        rows = checked_rows(np.where(rows < 0, rows + total, rows), total)
+        rows = _from_either_end(indices, int(self.edges[-1]))
         owners = np.searchsorted(self.edges, rows, "right") - 1
-        pieces = [
-            fetch(self.members[i], rows[owners == i] - self.edges[i]) for i in np.unique(owners)
-        ]
+        asked = np.unique(owners).tolist() or [0]
+        pieces = [fetch(self.members[i], rows[owners == i] - self.edges[i]) for i in asked]
         if len(pieces) == 1:
             return pieces[0]
         return merge(pieces, np.argsort(np.argsort(owners, kind="stable")))
@@ -167,17 +178,25 @@ def kind_of(dataset: Any) -> Kind:
     return "items"
 
 
+def members_of(dataset: Any) -> list[Any]:
+    """The datasets under any number of `Subset` and `ConcatDataset` layers."""
+    if isinstance(dataset, Subset):
+        return members_of(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return [member for part in dataset.datasets for member in members_of(part)]
+    return [dataset]
+
+
 def tables_in(dataset: Any) -> list[Columnar]:
-    if isinstance(dataset, Subset | ConcatDataset):
-        members = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
-        return [table for member in members for table in tables_in(member)]
-    return [dataset] if isinstance(dataset, Columnar) else []
+    return [member for member in members_of(dataset) if isinstance(member, Columnar)]
 
 
 def open_fetcher(dataset: Any, kind: Kind, collate: Callable[[Any], Any], batched: bool) -> Fetcher:
     if kind == "items":
         return _Items(dataset, collate) if batched else _Unbatched(dataset, collate, None)
     fetcher = _by_batch(dataset)
+    if kind == "tensors":
+        return _RowsOrItems(fetcher, _Items(dataset, collate))
     return fetcher if batched or kind == "table" else _Unbatched(dataset, collate, fetcher)
 
 
@@ -205,8 +224,8 @@ def _by_batch(dataset: Any) -> Fetcher:
     if hasattr(type(dataset), "__getbatch__"):
         return _Batches(dataset)
     if isinstance(dataset, Subset):
-        inner, rows = _by_batch(dataset.dataset), integer_rows(dataset.indices)
-        rows = np.where(rows < 0, rows + len(dataset.dataset), rows)  # type: ignore[arg-type]
+        whole: Any = dataset.dataset
+        inner, rows = _by_batch(whole), _from_either_end(dataset.indices, len(whole))
         if isinstance(inner, TableFetcher):
             return TableFetcher(inner.reader, len(rows), inner._rows(rows))
         return _Subset(inner, rows)
@@ -226,6 +245,14 @@ class _Collated(Fetcher):
         return self.items.raw(indices.tolist())
 
 
+def _from_either_end(indices: Any, length: int) -> Rows:
+    """torch's own datasets count negative indices from the end."""
+    rows = integer_rows(indices)
+    if len(rows) and rows.view(np.uint64).max() >= length:
+        return checked_rows(np.where((rows < 0) & (rows >= -length), rows + length, rows), length)
+    return rows
+
+
 def _inherits(dataset: Any, method: str) -> bool:
     return str(getattr(type(dataset), method).__module__).startswith("tabload.")
 
@@ -239,10 +266,7 @@ def _is_stock(dataset: Any, wrapper: type) -> bool:
 
 def _tensor_types(dataset: Any) -> tuple[Any, ...]:
     """Empty unless `index_select` gives what indexing and stacking would."""
-    if isinstance(dataset, Subset | ConcatDataset):
-        return _tensor_types(
-            dataset.dataset if isinstance(dataset, Subset) else dataset.datasets[0]
-        )
+    dataset = members_of(dataset)[0]
     plain = all(
         type(t) is torch.Tensor
         and t.layout == torch.strided

@@ -99,8 +99,6 @@ class _Feed:
         return raw, rows
 
     def _open(self, cursor: Cursor) -> Iterator[tuple[Any, int, Cursor]]:
-        if cursor.get("done"):
-            return
         dataset, worker, saved = self._dataset, self._worker, "state" in cursor
         if isinstance(dataset, IterDataPipe):
             graph_settings.apply_random_seed(
@@ -110,6 +108,8 @@ class _Feed:
                 graph_settings.apply_sharding(dataset, worker.num_workers, worker.id)
         if saved and has_state(dataset):
             dataset.load_state_dict(copy.deepcopy(cursor["state"]))
+        if cursor.get("done"):
+            return  # only now, since that state may say how the next epoch begins
         items = iter(dataset)
         self._holder = next(filter(has_state, (dataset, items)), None)
         if saved and self._holder is None:

@@ -105,7 +105,7 @@ class Pipeline:
             fetcher.trusting = schedule is not None
         if settings.kind == "table":
             self._fusing = _fusing(settings, position.legs[-1].size)
-            if settings.shuffle is True or settings.foreign or settings.built_in:
+            if _jumps_about(settings):
                 tables_in(dataset)[0]._check_fits()
         allocate: Allocate = fresh
         if settings.kind == "table" and (in_threads or streams):
@@ -116,18 +116,18 @@ class Pipeline:
 
         if schedule is None:
             foreign = tasks.ForeignSampler(settings.foreign, settings.batched)
-            to_rows = settings.kind == "table" or (settings.kind != "items" and settings.batched)
+            to_rows = settings.kind == "table" or (settings.kind == "batches" and settings.batched)
             self._expected = None if settings.workers else foreign.length()
             self._start(job, foreign.tasks(position, self._key, self._fusing, to_rows))
         elif streams:
             assert isinstance(schedule, LaneSchedule)
             self._stream(job, schedule)
+        elif settings.kind in ("table", "batches") and settings.batched:
+            work = tasks.scheduled(schedule, self._key, position.steps, self._fusing, in_threads)
+            self._start(job, work)
         else:
-            form: Callable[[Any], Any] = tasks.as_list if settings.kind == "items" else as_rows
-            form = form if settings.batched else tasks.as_key
-            work = tasks.scheduled(
-                schedule, self._key, position.steps, self._fusing, form, in_threads
-            )
+            form: Callable[[Any], Any] = as_rows if settings.kind == "tensors" else tasks.as_list
+            work = tasks.itemised(schedule, self._key, position.steps, settings.batched, form)
             self._start(job, work)
 
     def _schedule(self) -> Schedule:
@@ -220,8 +220,12 @@ class Pipeline:
             self._stages.append(ahead)
 
 
+def _jumps_about(settings: Settings) -> bool:
+    return settings.foreign is not None or settings.built_in is not None or settings.shuffle is True
+
+
 def _streams(settings: Settings) -> bool:
-    if settings.foreign is not None or settings.built_in is not None or settings.shuffle is True:
+    if _jumps_about(settings):
         return False
     return settings.shuffle == "window" or not settings.dataset._is_stored()
 
@@ -243,15 +247,21 @@ def _fusing(settings: Settings, batch_size: int) -> tasks.Fusing:
 
 def _remedies(settings: Settings, streams: bool) -> dict[str, tuple[str, str]]:
     more = "raise num_workers"
-    if settings.kind == "table":
-        uncached = not settings.dataset._is_cached() if streams else True
-        read = ("Parquet decoding", "add .cache(directory)") if uncached else ("the disk", more)
+    if settings.kind == "table" and not tables_in(settings.dataset)[0]._is_cached():
+        read = "decoding the source and running its steps", "add .cache(directory)"
+    elif settings.kind == "table" and streams:
+        read = "reading the cache", f"move steps before .cache(), or {more}"
+    elif settings.kind == "table":
+        read = "building the cache", "nothing to change, since later epochs reuse it"
     elif settings.kind == "items":
         read = "the dataset's items", f"give it __getbatch__, or {more}"
     else:
         read = "the dataset", more
     in_python = settings.transform.functions and settings.context is None
-    return {
+    starting = "the workers' start", "pass persistent_workers=True, so that it happens once"
+    if settings.persistent or (settings.kind == "table" and settings.context is not None):
+        starting = "the workers' start", "nothing to change, since later epochs reuse them"
+    return ({} if settings.context is None else {"start": starting}) | {
         "read": read,
         "transform": (
             "the transform",

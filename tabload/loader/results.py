@@ -96,10 +96,13 @@ def size_of(batch: Any) -> int:
         return sum(map(size_of, batch)) if len(batch) <= 16 else len(batch) * size_of(batch[0])
     if isinstance(batch, str | bytes):
         return len(batch)
-    if isinstance(batch, np.ndarray | pa.Array):
+    if isinstance(batch, np.ndarray | pa.Array | pa.ChunkedArray | pa.RecordBatch | pa.Table):
         return int(batch.nbytes)
+    if isinstance(batch, pl.DataFrame | pl.Series):
+        return int(batch.estimated_size())
+    # One level only: an object may lead back to its dataset, or to itself.
     fields = getattr(batch, "__dict__", {}).values()
-    return 64 + sum(size_of(field) for field in fields if isinstance(field, torch.Tensor))
+    return 64 + sum(size_of(f) for f in fields if isinstance(f, torch.Tensor | np.ndarray))
 
 
 def _holds_columns(value: Any) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
+import polars as pl
 import torch
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
@@ -16,6 +18,7 @@ from tabload.loader.fetchers import Kind, kind_of, tables_in
 from tabload.loader.jobs import Transform, split_transform
 from tabload.machine import usable_cores
 from tabload.plan.transform import BatchExpressions
+from tabload.readers import Columnar
 from tabload.sampling.samplers import OrderedBatchSampler, positive
 from tabload.workers.start import choose_context
 
@@ -24,6 +27,7 @@ Shard = bool | tuple[int, int] | None
 
 # More threads than this only compete for memory bandwidth.
 _MOST_DEFAULT_WORKERS = 8
+_ACCESSORS = ("__getbatch__", "__getitem__", "__getitems__", "__iter__")
 
 
 @dataclass(frozen=True)
@@ -104,8 +108,17 @@ def resolve(loader: Any) -> Settings:
     workers = positive(loader.num_workers, "num_workers") if loader.num_workers != 0 else 0
     context = None
     if workers and not threads:
-        uses_polars = bool(exprs or tables or _holds_a_table(dataset))
-        context = choose_context(loader.multiprocessing_context, uses_polars=uses_polars)
+        # torch's loader has no __getbatch__, so no script relies on such a dataset being forked.
+        kinds = (Columnar, pl.DataFrame, pl.LazyFrame) if kind == "batches" else (Columnar,)
+        requested = loader.multiprocessing_context
+        uses_polars = bool(exprs or tables) or (requested is None and _holds(dataset, kinds))
+        context = choose_context(requested, uses_polars=uses_polars)
+    one_shot = isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset)
+    if kind == "iterable" and one_shot and workers > 1:
+        raise ValueError(
+            f"a {type(dataset).__name__} is one stream, which workers cannot divide. Pass "
+            "num_workers=0 or 1, or an IterableDataset that splits by tl.get_worker_info()."
+        )
     if loader.timeout and not workers:
         raise ValueError("timeout is for waiting on workers, so it needs num_workers above 0")
     if loader.window_rows is not None and loader.shuffle is True:
@@ -181,9 +194,17 @@ def _shard(shard: Any, iterable: bool, foreign: bool) -> Shard:
     return int(pair[0]), int(pair[1])
 
 
-def _holds_a_table(dataset: Any) -> bool:
-    """A user's dataset around one of ours may need polars in its workers."""
-    return any(map(tables_in, getattr(dataset, "__dict__", {}).values()))
+def _holds(value: Any, kinds: tuple[type, ...], depth: int = 6) -> bool:
+    """Whether one of `kinds` lies in a dataset's attributes, or in those of the ones it wraps."""
+    if isinstance(value, kinds):
+        return True
+    inside: Any = ()
+    if isinstance(value, list | tuple | dict):
+        # A few are enough, and there may be one for each row.
+        inside = islice(value.values() if isinstance(value, dict) else value, 4)
+    elif any(hasattr(type(value), name) for name in _ACCESSORS):
+        inside = getattr(value, "__dict__", {}).values()
+    return depth > 0 and any(_holds(item, kinds, depth - 1) for item in inside)
 
 
 def _optional(value: Any, name: str) -> int | None:

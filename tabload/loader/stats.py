@@ -124,7 +124,10 @@ class Meter:
         elif waited < _WORTH_MENDING:
             advice = "The loader kept up with training: nothing to change."
         else:
-            cause, remedy = self.remedies[max(stages, key=stages.__getitem__)]
+            costs = dict(stages)
+            if "start" in self.remedies:  # what no stage accounts for of the first wait
+                costs["start"] = self.first_batch - sum(stages.values())
+            cause, remedy = self.remedies[max(costs, key=costs.__getitem__)]
             advice = f"{waited:.0%} of the time went to waiting on {cause}: {remedy}"
         return Stats(
             rows,

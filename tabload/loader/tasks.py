@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Set
+from datetime import date
 from functools import partial
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from tabload.errors import StateError
-from tabload.indices import Selection, as_rows, integer_rows
+from tabload.indices import Rows, Selection, as_rows, integer_rows
 from tabload.loader.iterables import has_state
 from tabload.loader.jobs import Fetched, Key, Task
 from tabload.loader.progress import Position
@@ -22,6 +25,9 @@ from tabload.loader.streaming import Streamer
 from tabload.sampling.orders import LaneSchedule, Schedule
 
 _TRANSFORM_SECONDS = 0.004
+_LOOKUP_ROWS = 4096
+_PLAIN = (int, float, str, bytes)
+_ROW_LISTS = (list, tuple, range, np.ndarray)
 
 
 class Fusing:
@@ -54,18 +60,13 @@ class Fusing:
 
 
 def scheduled(
-    schedule: Schedule,
-    key: Key,
-    first: int,
-    fusing: Fusing,
-    form: Callable[[Selection], Any],
-    deferred: bool,
+    schedule: Schedule, key: Key, first: int, fusing: Fusing, deferred: bool
 ) -> Iterator[Task]:
     """`deferred`: the worker finds the rows, which only a thread can do."""
 
     def select(start: int, stop: int) -> tuple[Any, list[int]]:
         selection, sizes = schedule.batches(start, stop)
-        return form(selection), sizes
+        return as_rows(selection), sizes
 
     for start, stop in fusing.ranges(first, schedule.steps):
         yield Task(key, start, partial(select, start, stop) if deferred else select(start, stop))
@@ -76,8 +77,18 @@ def as_list(selection: Selection) -> list[int]:
     return rows
 
 
-def as_key(selection: Selection) -> int:
-    return as_list(selection)[0]
+def itemised(
+    schedule: Schedule, key: Key, step: int, batched: bool, form: Callable[[Selection], Any]
+) -> Iterator[Task]:
+    """One batch to a task. Rows are found for many at once, which costs little more than one."""
+    count = 1
+    while step < schedule.steps:
+        selection, sizes = schedule.batches(step, min(step + count, schedule.steps))
+        rows, start = form(selection), 0
+        for size in sizes:
+            yield Task(key, step, (rows[start : start + size] if batched else rows[start], [size]))
+            step, start = step + 1, start + size
+        count = max(_LOOKUP_ROWS // max(sizes), 1)
 
 
 def streamed(
@@ -118,7 +129,7 @@ class ForeignSampler:
             self._distributed.set_epoch(saved.get("epoch", 0))
         indices, checksum = iter(self._source), 0
         for batch in islice(indices, step):
-            checksum = _checksum(batch, checksum)
+            checksum = _checksum(_rows(batch) if to_rows else self._kept(batch), checksum)
         if len(position.legs) > 1 or (step and saved != self.cursor(checksum)):
             raise StateError(
                 "replaying the sampler did not give the batches that were taken before, so it "
@@ -142,34 +153,69 @@ class ForeignSampler:
         to_rows: bool,
         checksum: int,
     ) -> Iterator[Task]:
-        step = position.steps
-        while True:
-            batches = []
-            for batch in islice(indices, fusing.next()):
-                # Copied, since a sampler may refill one list or array while we run ahead.
-                if to_rows:
-                    batch = integer_rows(batch if hasattr(batch, "__len__") else list(batch)).copy()
-                elif isinstance(batch, list | np.ndarray):
-                    batch = batch.copy()
-                elif self._batched and not hasattr(batch, "__len__"):
-                    batch = list(batch)
-                checksum = _checksum(batch, checksum)
-                batches.append(batch)
-                position.cursors[step + len(batches)] = self.cursor(checksum)
-            if not batches:
-                return
-            sizes = [len(batch) if to_rows or self._batched else 1 for batch in batches]
-            yield Task(
-                key, step, (np.concatenate(batches) if len(sizes) > 1 else batches[0], sizes)
-            )
-            step += len(batches)
+        step, stock = position.steps, type(self._source) is BatchSampler
+        whole = self._source.batch_size if stock else 0
+        held: list[Any] = []
+        sizes: list[int] = []
+        wanted = fusing.next()
+        for batch in indices:
+            # Copied, since a sampler may refill one list or array while we run ahead.
+            if to_rows:
+                batch = _rows(batch).copy()
+            elif not stock:
+                batch = self._kept(batch)
+            size = len(batch) if to_rows or self._batched else 1
+            checksum = _checksum(batch, checksum)
+            step += 1
+            position.cursors[step] = self.cursor(checksum)
+            if size < whole:  # the sampler has ended, so its state may be the next epoch's
+                position.last_step = step
+            if not to_rows:
+                yield Task(key, step - 1, (batch, [size]))
+                continue
+            held.append(batch)
+            sizes.append(size)
+            if len(held) == wanted:
+                yield Task(key, step - wanted, (np.concatenate(held), sizes))
+                held, sizes, wanted = [], [], fusing.next()
+        if held:
+            yield Task(key, step - len(held), (np.concatenate(held), sizes))
+
+    def _kept(self, batch: Any) -> Any:
+        if isinstance(batch, list | np.ndarray):
+            return batch.copy()
+        if isinstance(batch, torch.Tensor):
+            return batch.clone()
+        return list(batch) if self._batched and not hasattr(batch, "__len__") else batch
+
+
+def _rows(batch: Any) -> Rows:
+    if isinstance(batch, slice) and batch.stop is not None:
+        batch = range(batch.start or 0, batch.stop, batch.step or 1)
+    return integer_rows(list(batch) if isinstance(batch, Iterator | Set) else batch)
 
 
 def _checksum(batch: Any, checksum: int) -> int:
     """Of a batch's first indices: enough to tell another order, at no cost per row."""
-    keys = list(batch[:4]) if isinstance(batch, list | tuple | range) else [batch]
-    if isinstance(batch, np.ndarray | torch.Tensor):
-        keys = batch.reshape(-1)[:4].tolist()
-    plain = [int(k) if isinstance(k, np.integer) else k for k in keys]
-    text = ascii([k if isinstance(k, int | str | tuple) else None for k in plain])
-    return zlib.crc32(text.encode(), checksum)
+    if isinstance(batch, _ROW_LISTS):
+        try:
+            return zlib.crc32(array("q", batch[:4]), checksum)
+        except (TypeError, OverflowError, IndexError):
+            pass  # they are not row numbers
+    return zlib.crc32(ascii(_sample(batch)).encode(), checksum)
+
+
+def _sample(key: Any) -> Any:
+    """Plain values that are the same in any process, which an object's repr need not be."""
+    if isinstance(key, _PLAIN):
+        return key
+    if isinstance(key, list | tuple | range):
+        return [_sample(part) for part in key[:4]]
+    if isinstance(key, np.ndarray | np.generic | torch.Tensor):
+        return _sample(key.reshape(-1)[:4].tolist())
+    if isinstance(key, slice):
+        return _sample([key.start, key.stop])
+    if isinstance(key, PurePath | date):
+        return str(key)
+    fields = key if isinstance(key, dict) else getattr(key, "__dict__", {})
+    return [value for value in fields.values() if isinstance(value, _PLAIN)]

@@ -32,7 +32,8 @@ class Depth:
         """What the consumer found when it came for a fetch."""
         if self._tuned and empty and self._was_full:
             self._wanted = min(2 * self._wanted, _MOST_PER_WORKER * self._workers)
-        self._was_full = full or (self._was_full and not empty)
+        # Until a fetch has been weighed, the buffer is only as deep as is sure to be safe.
+        self._was_full = (full and self._largest > 0) or (self._was_full and not empty)
 
     def weigh(self, nbytes: int) -> None:
         self._largest = max(self._largest, nbytes, 1)

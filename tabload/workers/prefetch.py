@@ -107,11 +107,7 @@ class Prefetcher:
             for pending in self._pending:
                 pending.future = self._submit(pending.task, pending.worker)
         while self._turns and len(self._pending) < self._depth.limit:
-            try:
-                task = next(self._tasks, _NO_TASK)
-            except Exception as error:
-                task = error  # raised in its turn, after the batches before it
-            if task is _NO_TASK:
+            if (task := _draw(self._tasks)) is _NO_TASK:
                 return
             worker = self._next_worker()
             self._pending.append(_Pending(task, worker, self._submit(task, worker)))
@@ -160,6 +156,8 @@ class Inline:
 
     def __next__(self) -> Any:
         task = next(self._tasks)
+        if isinstance(task, Exception):
+            raise task
         try:
             result = self._job(task)
         except StopIteration as error:  # it would end the epoch in silence
@@ -170,10 +168,17 @@ class Inline:
         return result
 
     def is_drained(self) -> bool:
-        task = next(self._tasks, _NO_TASK)
+        task = _draw(self._tasks)
         if task is not _NO_TASK:
             self._tasks = chain([task], self._tasks)
         return task is _NO_TASK
 
     def close(self, outcome: Outcome) -> None:
         """There is nothing to stop."""
+
+
+def _draw(tasks: Iterator[Any]) -> Any:
+    try:
+        return next(tasks, _NO_TASK)
+    except Exception as error:
+        return error  # to be raised in its turn, after the batches before it

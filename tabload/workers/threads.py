@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
@@ -36,7 +36,7 @@ class ThreadPool:
         self._threads = [
             threading.Thread(
                 target=self._serve,
-                args=(i, copy.copy(work.dataset) if own_copies else work.dataset),
+                args=(i, _own(work.dataset) if own_copies else work.dataset),
                 name=f"tabload-worker-{i}",
                 daemon=True,
             )
@@ -87,6 +87,15 @@ class ThreadPool:
                 except BaseException as error:
                     future.set_exception(error)
             del item, task, future, finish  # or an idle thread would hold a batch
+
+
+def _own(dataset: Any) -> Any:
+    try:
+        return copy.copy(dataset)
+    except TypeError:
+        if not isinstance(dataset, Iterator):
+            raise
+        return dataset  # a generator or an Arrow stream, which only one worker may be given
 
 
 @atexit.register
