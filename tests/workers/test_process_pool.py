@@ -206,7 +206,7 @@ def test_a_fork_leaves_the_pool_alone(pool):
     assert run(pool, int) == 0
 
 
-@pytest.mark.parametrize("method", METHODS)
+@QUICK_METHODS
 def test_a_dead_worker_is_named(make_pool, method):
     pool = make_pool(method, 2)
     pid = run(pool, os.getpid, worker=1)

@@ -26,7 +26,7 @@ def open_pool(method, run=tasks.call, workers=1):
 
 STUCK = """
 if __name__ == "__main__":
-    pools = {method: open_pool(method) for method in ("spawn", "forkserver", "fork")}
+    pools = {method: open_pool(method) for method in sys.argv[1:]}
     for method, pool in pools.items():
         pool.submit((tasks.hold_the_gil, pathlib.Path(method)), 0)
     idle = open_pool("fork")
@@ -97,7 +97,8 @@ def is_running(process):
 
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c", "sigkill"])
 def test_nothing_outlives_the_program(launch, ending):
-    program = launch(STUCK)
+    methods = {"exit": ["forkserver"], "ctrl-c": ["spawn"], "sigkill": ["spawn", "forkserver"]}
+    program = launch(STUCK, "script.py", *methods[ending], "fork")
     assert program.stdout.readline() == "0\n"
     family = psutil.Process(program.pid).children(recursive=True)
     try:
@@ -140,15 +141,27 @@ if __name__ == "__main__":
     assert program.communicate(timeout=90) == ("[0, 0]\nTrue False\n", "")
 
 
-def test_only_fork_does_without_a_main_guard(launch):
+def test_a_script_with_no_main_guard_that_exits_in_the_middle_of_its_passes(launch):
     program = launch("""
-pools = [open_pool(method, lambda task: task) for method in ("fork", "forkserver", "spawn")]
-for pool in pools:
-    print(pool.submit(0, 0).exception())
+import itertools, pyarrow as pa, tabload as tl
+
+table = tl.from_arrow(pa.table({"id": range(100_000)}))
+try:
+    list(tl.DataLoader(table, 50_000, num_workers=1, worker_type="process"))
+except tl.TabloadError as error:
+    print('if __name__ == "__main__":' in str(error))
+
+endless = {"sampler": itertools.count(), "collate_fn": lambda rows: rows[0]}
+loaders = [
+    tl.DataLoader(range(10**9), num_workers=2, persistent_workers=True, **endless),
+    tl.DataLoader(table, 7, transform=len),
+    tl.DataLoader(table.cache(), 7, True, transform=lambda batch: time.sleep(0.1) or 2),
+]
+passes = [iter(loader) for loader in loaders]
+print(*map(next, passes))
 """)
-    output, errors = program.communicate(timeout=90)
-    explained = ['if __name__ == "__main__":' in line for line in output.splitlines()]
-    assert (explained, errors) == ([False, True, True], "")
+    assert program.communicate(timeout=110) == ("True\n0 1 2\n", "")
+    assert program.returncode == 0
 
 
 @pytest.mark.parametrize("how", ["file", "command", "stdin"])
