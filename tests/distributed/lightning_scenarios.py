@@ -11,8 +11,8 @@ from pathlib import Path
 import lightning
 import polars as pl
 import torch
-from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 from lightning.fabric.strategies import DDPStrategy
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 from two_ranks import ORDERS, ROWS, add_noise, failure, frame, ids, make_loader, serve
 
 import tabload as tl
