@@ -1,0 +1,1 @@
+"""tabload against other loaders: `python -m benchmarks.peers --help`."""

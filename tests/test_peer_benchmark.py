@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+
+
+def test_a_tiny_run_is_checked_saved_and_reported(tmp_path):
+    from benchmarks.peers.chart import draw
+    from benchmarks.peers.markdown import markdown
+
+    peers, path = ["tabload-disk", "torch", "index-select-split", "pyarrow"], tmp_path / "r.json"
+    command = [sys.executable, "-m", "benchmarks.peers", "--tables", "lists", "--peers", *peers]
+    command += ["--scale", "0.001", "--seconds", "0.01", "--results", path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    results = json.loads(path.read_text())
+    records = {record["peer"]: record for record in results["records"]}
+    assert {peer: r["rows_checked"] for peer, r in records.items()} == dict.fromkeys(peers, 1000)
+
+    records["torch"]["rates"]["32"]["median"] = 5 * records["tabload-disk"]["rates"]["32"]["median"]
+    losses = markdown(results).split("### Where tabload loses")[1]
+    assert any("| 32 | torch per item" in line and "5.00x" in line for line in losses.splitlines())
+    draw(results, tmp_path / "chart.svg")
+    assert "pyarrow loop (no shuffle)" in (tmp_path / "chart.svg").read_text()
+
+
+def test_the_row_check_catches_a_wrong_epoch():
+    import torch
+
+    from benchmarks.peers.trial import check_rows
+    from benchmarks.tables import row_hashes
+
+    x, order = torch.arange(400).reshape(200, 2), torch.arange(199, -1, -1)
+    table = row_hashes({"x": x, "y": x[:, 0].clone()})
+
+    def check(rows, y_rows, whole=True):
+        seen = row_hashes({"x": x[rows], "y": x[y_rows, 0]})
+        check_rows(seen, table, whole=whole, shuffled=True)
+
+    check(order, order)
+    check(order[:50], order[:50], whole=False)
+    for arguments, complaint in [
+        ((order[:50], order[:50]), "50 rows instead of 200"),
+        ((order, order.roll(1)), "not the table's"),
+        (([3, 3], [3, 3], False), "repeats"),
+        ((order.flip(0), order.flip(0)), "file order"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            check(*arguments)
