@@ -68,6 +68,7 @@ def waiting(table: tl.TableDataset, repeats: int) -> None:
     print("Waiting, with a step of twice the loading time (target: under 2% of the epoch)")
     cases = {
         "table, batch 4096": (table, {"batch_size": 4096}),
+        "table, batch 32768": (table, {"batch_size": 32768}),
         "table with a transform": (table, {"batch_size": 4096, "transform": augment}),
         "per-item, on a process": (Items(len(table) // 16), {"batch_size": 1024}),
     }

@@ -168,7 +168,8 @@ class ForeignSampler:
             checksum = _checksum(batch, checksum)
             step += 1
             position.cursors[step] = self.cursor(checksum)
-            if size < whole:  # the sampler has ended, so its state may be the next epoch's
+            if stock and len(batch) < whole:
+                # The sampler has ended, so its state may already be the next epoch's.
                 position.last_step = step
             if not to_rows:
                 yield Task(key, step - 1, (batch, [size]))

@@ -1,7 +1,9 @@
 """How far the loader runs ahead. Gates, not clocks, decide when a fetch finishes."""
 
+import sys
 import threading
 import time
+import traceback
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +11,7 @@ import pytest
 from loader_datasets import Batches, lists, until
 
 import tabload as tl
+from tabload.waiting import wait_for
 from tabload.workers.depth import Depth
 
 
@@ -35,7 +38,17 @@ class Gated:
 
 def take_late(dataset, batches):
     """Come for a batch before it is ready."""
-    opener = threading.Timer(0.05, setattr, (dataset, "open_to", dataset.open_to + 1))
+    taker = threading.get_ident()
+
+    def is_waiting():
+        stack = traceback.walk_stack(sys._current_frames()[taker])
+        return any(frame.f_code is wait_for.__code__ for frame, _ in stack)
+
+    def open_one():
+        until(is_waiting)
+        dataset.open_to += 1
+
+    opener = threading.Thread(target=open_one)
     opener.start()
     batch = next(batches)
     opener.join()
@@ -81,6 +94,7 @@ def test_the_depth_grows_when_a_full_buffer_runs_dry():
     loader = tl.DataLoader(dataset, num_workers=1)
     batches = iter(loader)
     seen = [next(batches)]
+    until(lambda: len(dataset.finished) == 3 and loader.stats().bytes_held >= 16)
     assert dataset.settles_at(3)
     seen += next(batches), next(batches)
     assert loader.stats().queue_depth == 2
