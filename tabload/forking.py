@@ -26,7 +26,7 @@ def require_polars() -> None:
             "this process was forked after polars had started its threads, so polars would "
             "deadlock here. Use tl.DataLoader's thread workers, or pass "
             "multiprocessing_context='forkserver' (or 'spawn'), or build the dataset before "
-            "forking: end it with .cache() and read a row from it (dataset[:1])."
+            "forking: end it with .cache() and call len() on it."
         )
     _State.used = True
 

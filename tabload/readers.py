@@ -62,10 +62,6 @@ class Columnar(ABC):
     def _row_bytes(self) -> float: ...
 
     @abstractmethod
-    def _schema_row_bytes(self) -> float:
-        """A row's size by its types alone, for what must not depend on how it is stored."""
-
-    @abstractmethod
     def _identity(self) -> str:
         """A digest of the rows and their order that outlives paths and library versions."""
 

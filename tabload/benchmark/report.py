@@ -86,7 +86,7 @@ def new_figure(**options: Any) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ImportError("a chart needs matplotlib: pip install 'tabload[chart]'") from None
+        raise ImportError("a chart needs matplotlib: pip install matplotlib") from None
     return Figure(**options)
 
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from filelock import Timeout
-
 from tabload.errors import CacheError
 from tabload.store import directory as store
 from tabload.store.entry import verify
-from tabload.store.manifest import DATA_FILE, FORMAT, MANIFEST, DamagedError, Manifest
+from tabload.store.manifest import DamagedError, Manifest
 
 State = Literal["ok", "damaged", "unfinished", "building", "unreadable"]
 
@@ -32,35 +29,20 @@ def survey(path: Path, *, every_byte: bool) -> list[Entry]:
     """The entries in `path`, or the one that it is, oldest first."""
     if not path.is_dir():
         raise CacheError(f"there is no cache directory at {path}")
-    folders = [path.resolve()] if _is_ours(path) else sorted(filter(_is_ours, path.iterdir()))
+    folders = (
+        [path.resolve()] if store.is_entry(path) else sorted(filter(store.is_entry, path.iterdir()))
+    )
     return sorted((_examine(folder, every_byte) for folder in folders), key=lambda e: e.written)
-
-
-def _is_ours(folder: Path) -> bool:
-    """Other tools also name folders by a digest, or write a manifest.json."""
-    try:
-        if store._ENTRY.fullmatch(folder.name.removesuffix(store._UNFINISHED)):
-            names = [path.name for path in folder.iterdir()]
-            if any(map(DATA_FILE.fullmatch, names)):
-                return True
-            if folder.suffix == store._UNFINISHED and not names:
-                return True
-        with (folder / MANIFEST).open("rb") as manifest:
-            return f'"{FORMAT}"'.encode() in manifest.read(64)
-    except PermissionError:  # worth reporting if its name is an entry's; it is never deleted
-        return bool(store._ENTRY.fullmatch(folder.name))
-    except OSError:
-        return False
 
 
 def _examine(folder: Path, every_byte: bool) -> Entry:
     entry = Entry(folder, "ok")
     try:
-        files = {path.name: path.stat() for path in store._own_files(folder)}
+        files = {path.name: path.stat() for path in store.own_files(folder)}
         entry.bytes = sum(stat.st_size for stat in files.values())
         entry.written = max(stat.st_mtime for stat in files.values() or [folder.stat()])
-        if folder.suffix == store._UNFINISHED:
-            entry.state = "building" if _is_locked(folder) else "unfinished"
+        if folder.suffix == store.UNFINISHED:
+            entry.state = "building" if store.is_locked(folder) else "unfinished"
             return entry
         manifest = Manifest.read(folder)
         entry.rows, entry.columns = manifest.rows, manifest.schema.names()
@@ -76,12 +58,3 @@ def _examine(folder: Path, every_byte: bool) -> Entry:
     except (CacheError, OSError) as error:  # a newer format, or another user's
         entry.state, entry.problem = "unreadable", str(error)
     return entry
-
-
-def _is_locked(folder: Path) -> bool:
-    lock = store._lock(folder.parent, folder.stem)
-    if not Path(lock.lock_file).exists():
-        return False
-    with contextlib.suppress(Timeout), lock.acquire(blocking=False):
-        return False
-    return True

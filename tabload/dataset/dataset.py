@@ -24,7 +24,6 @@ from tabload.hashing import digest
 from tabload.indices import Rows, checked_rows
 from tabload.machine import available_bytes, format_bytes
 from tabload.plan import steps
-from tabload.plan.derived import typical_bytes
 from tabload.plan.stacking import tighten
 from tabload.plan.terms import Expressions, parse
 from tabload.readers import Columnar, Reader, Stream
@@ -245,9 +244,6 @@ class TableDataset(Dataset[Batch], Columnar):
 
     def _row_bytes(self) -> float:
         return self._table.row_bytes(self._table.schema.names())
-
-    def _schema_row_bytes(self) -> float:
-        return sum(map(typical_bytes, self._table.schema.values()))
 
     def _identity(self) -> str:
         return digest(self._table.identity(), len(self), *self._table.schema).hex()

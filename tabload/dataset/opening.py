@@ -13,7 +13,7 @@ from tabload.errors import CacheError
 from tabload.forking import require_polars
 from tabload.sources import FrameSource, IpcSource, LazySource, ParquetSource, Paths, arrow_source
 from tabload.store import entry
-from tabload.store.directory import entries
+from tabload.store.directory import UNFINISHED, is_entry
 from tabload.store.manifest import MANIFEST, DamagedError
 
 
@@ -88,7 +88,8 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDa
     folder = Path(path).expanduser().absolute()
     if not folder.is_dir():
         raise CacheError(f"there is no cache at {folder}")
-    if not (folder / MANIFEST).exists() and (found := entries(folder)):
+    found = sorted(one for one in folder.iterdir() if is_entry(one) and one.suffix != UNFINISHED)
+    if found and not (folder / MANIFEST).exists():
         if len(found) > 1:
             names = ", ".join(entry.name for entry in found)
             raise CacheError(f"{folder} holds {len(found)} entries. Open one of them: {names}")

@@ -40,12 +40,13 @@ class Crew:
         tasks: Iterator[Any],
         key: tuple[int, ...],
         finish: Callable[[Any], Any],
-        first_worker: int = 0,
+        first_worker: int,
+        default_budget: int,
     ) -> Prefetcher:
         count = settings.workers
         if settings.context is None:
             tasks = map(partial, repeat(job), tasks)  # so that kept threads run this pass's job
-        tuning = count, settings.prefetch_factor, settings.prefetch_bytes
+        tuning = count, settings.prefetch_factor, settings.prefetch_bytes, default_budget
         if self._depth is None or self._depth[0] != tuning:
             self._depth = tuning, Depth(*tuning)
         return Prefetcher(

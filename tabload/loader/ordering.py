@@ -26,9 +26,14 @@ def choose_order(settings: Settings) -> Order:
     if settings.shuffle != "window":
         return Uniform(len(dataset)) if settings.shuffle else Sequential(len(dataset))
     if isinstance(dataset, Columnar):
-        fitting = int(_WINDOW_BYTES // max(dataset._schema_row_bytes(), 1))
-        return Windowed(*dataset._groups(), settings.window_rows or min(_WINDOW_ROWS, fitting + 1))
+        return Windowed(*dataset._groups(), settings.window_rows or _default_window(dataset))
     return Windowed(np.array([0, len(dataset)]), True, settings.window_rows or _WINDOW_ROWS)
+
+
+def _default_window(dataset: Columnar) -> int:
+    """A power of two, so that it does not move with the last digits of an estimate."""
+    fitting = int(_WINDOW_BYTES / max(dataset._row_bytes(), 1)) or 1
+    return min(1 << (fitting.bit_length() - 1), _WINDOW_ROWS)
 
 
 def describe_order(settings: Settings) -> str:

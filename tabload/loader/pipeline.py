@@ -49,6 +49,7 @@ class Pipeline:
         self._key = position.seed, position.epoch, rank, len(position.legs) - 1
         self._delivery = open_delivery(settings.pin_memory, settings.device)
         self._fusing = tasks.Fusing(1, False)
+        self._budget = DEFAULT_BUDGET_BYTES
         self._stages: list[Prefetcher | Inline] = []
         self._streamer: Streamer | None = None
         self._expected: int | None = None  # steps, by the word of the user's sampler
@@ -103,8 +104,8 @@ class Pipeline:
                 fetcher = open_fetcher(dataset, settings.kind, settings.collate, settings.batched)
         if isinstance(fetcher, TableFetcher):
             fetcher.trusting = schedule is not None
-        if settings.kind == "table":
-            self._fusing = _fusing(settings, position.legs[-1].size)
+        if settings.kind == "table" and not streams:
+            self._fusing = _fusing(settings, position.legs[-1].size, _FETCH_ROWS)
             if _jumps_about(settings):
                 tables_in(dataset)[0]._check_fits()
         allocate: Allocate = fresh
@@ -151,12 +152,15 @@ class Pipeline:
             stream = dataset._stream()
         positions = schedule.lane.positions(min(first, schedule.steps), schedule.steps)
         if isinstance(schedule, WindowSchedule):
-            visits = schedule.visits(positions)
+            visits, most = schedule.visits(positions), schedule.window_rows
         else:
             readers = max(settings.workers, 1)
             most = int(readers * _SEQUENTIAL_BYTES / max(dataset._row_bytes(), 8)) + 1
             most = min(most, settings.window_rows or most)
             visits = sequential_visits(positions, dataset._groups()[0], most, readers)
+        # The next window is the buffer here, so what is fetched ahead need not outgrow one.
+        self._fusing = _fusing(settings, self._position.legs[-1].size, most // 4)
+        self._budget = min(max(int(most * dataset._row_bytes()), 4 * _FETCH_BYTES), self._budget)
         untouched = {name for name, note in dataset._column_notes().items() if note.arrow}
         # One more than the workers, since a thread idles while polars decodes for it.
         readers = settings.workers + 1 if settings.workers else 0
@@ -211,7 +215,9 @@ class Pipeline:
 
         if settings.workers:
             key = (*self._key, self._position.steps if settings.kind != "iterable" else 0)
-            self._stages.append(self._crew.run(settings, job, work, key, finish, first_worker))
+            self._stages.append(
+                self._crew.run(settings, job, work, key, finish, first_worker, self._budget)
+            )
         elif delivery is None:
             self._stages.append(Inline(work, job, lambda fetched: meter.add_own(fetched.seconds)))
         else:
@@ -230,7 +236,7 @@ def _streams(settings: Settings) -> bool:
     return settings.shuffle == "window" or not settings.dataset._is_stored()
 
 
-def _fusing(settings: Settings, batch_size: int) -> tasks.Fusing:
+def _fusing(settings: Settings, batch_size: int, most_rows: int) -> tasks.Fusing:
     [table], transform = tables_in(settings.dataset), settings.transform
     counted = settings.context is not None or settings.prefetch_factor is not None
     expressions = transform.expressions
@@ -241,7 +247,7 @@ def _fusing(settings: Settings, batch_size: int) -> tasks.Fusing:
     if settings.batch_size is None and settings.built_in is None:
         batch_size = getattr(settings.foreign, "batch_size", None) or 4096  # a guess must do
     budget = (settings.prefetch_bytes or DEFAULT_BUDGET_BYTES) // (2 * max(settings.workers, 1))
-    rows = min(min(_FETCH_BYTES, budget) / max(table._row_bytes(), 1), _FETCH_ROWS)
+    rows = min(min(_FETCH_BYTES, budget) / max(table._row_bytes(), 1), _FETCH_ROWS, most_rows)
     return tasks.Fusing(min(int(rows / batch_size), _FETCH_BATCHES) or 1, bool(transform.functions))
 
 

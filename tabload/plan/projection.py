@@ -107,7 +107,7 @@ class Projection(Derived):
 
         def project(frame: pl.DataFrame, rows: slice | Rows, first: int) -> pl.DataFrame:
             with explained(lambda: self.locate(first)):
-                values = {}
+                values: dict[str, pl.Series] = {}
                 if by_piece:
                     inputs = tighten(pick(frame, read), self.parent.schema)
                     values |= by_name(self._by_piece.evaluate(inputs, by_piece))

@@ -119,6 +119,8 @@ def _term(expr: Any) -> Term:
         return expr.term
     if isinstance(expr, pl.Expr):
         return Term((expr,))
+    if callable(getattr(expr, "exprs", None)):
+        raise TypeError(f"pass this {type(expr).__name__}'s expressions: call .exprs() on it")
     if callable(expr):
         raise TypeError(f"expected a polars expression, not {expr!r}. Use map_batches for that.")
     return Term((pl.col(expr) if isinstance(expr, str) else pl.lit(expr),))

@@ -72,7 +72,7 @@ class WindowSchedule(LaneSchedule):
         self, order: Windowed, key: tuple[int, int], legs: Sequence[Leg], rank: int
     ) -> None:
         super().__init__(Lane(order.rows, legs, rank), self._rows_at)
-        self._order, self._key = order, key
+        self._order, self._key, self.window_rows = order, key, order.window_rows
         count = len(order.blocks) - 1
         shuffled = Permutation(count, "blocks", *key).rows(0, count)
         ends = order.blocks[shuffled].tolist(), order.blocks[shuffled + 1].tolist()

@@ -14,11 +14,11 @@ from filelock import FileLock, Timeout
 from tabload.errors import CacheError, TabloadError
 from tabload.sources.table import Table
 from tabload.store.entry import FLUSHED, DiskStore
-from tabload.store.manifest import DATA_FILE, MANIFEST, DamagedError
+from tabload.store.manifest import DATA_FILE, FORMAT, MANIFEST, DamagedError
 from tabload.store.writing import write_entry
 
 _ENTRY = re.compile(r"[0-9a-f]{32}")
-_UNFINISHED = ".building"
+UNFINISHED = ".building"
 
 
 def open_or_build(directory: Path, key: str, table: Callable[[], Table]) -> DiskStore:
@@ -33,7 +33,7 @@ def open_or_build(directory: Path, key: str, table: Callable[[], Table]) -> Disk
         try:
             return DiskStore(folder)
         except DamagedError as damage:
-            if folder.is_dir() and any(_own_files(folder)):
+            if folder.is_dir() and any(own_files(folder)):
                 warnings.warn(f"rebuilding a damaged cache: {damage}", stacklevel=2)
         _build(folder, table())
         return DiskStore(folder)
@@ -41,21 +41,36 @@ def open_or_build(directory: Path, key: str, table: Callable[[], Table]) -> Disk
         lock.release()
 
 
-def entries(directory: Path) -> list[Path]:
-    """The folders of entries, whole or not. One that was renamed is known by its manifest."""
-    return sorted(
-        path
-        for path in directory.iterdir()
-        if path.is_dir() and path.suffix != _UNFINISHED
-        if (path / "records-0.bin").exists()
-        or (_ENTRY.fullmatch(path.name) and any(_own_files(path)))
-    )
+def is_entry(folder: Path) -> bool:
+    """Whole or not. Other tools also name folders by a digest, or write a manifest.json."""
+    try:
+        if _ENTRY.fullmatch(folder.name.removesuffix(UNFINISHED)):
+            names = [path.name for path in folder.iterdir()]
+            if any(map(DATA_FILE.fullmatch, names)):
+                return True
+            if folder.suffix == UNFINISHED and not names:
+                return True
+        with (folder / MANIFEST).open("rb") as manifest:
+            return f'"{FORMAT}"'.encode() in manifest.read(64)
+    except PermissionError:  # worth reporting if its name is an entry's; it is never deleted
+        return bool(_ENTRY.fullmatch(folder.name))
+    except OSError:
+        return False
+
+
+def is_locked(folder: Path) -> bool:
+    lock = _lock(folder.parent, folder.stem)
+    if not Path(lock.lock_file).exists():
+        return False
+    with contextlib.suppress(Timeout), lock.acquire(blocking=False):
+        return False
+    return True
 
 
 def remove_entry(folder: Path) -> bool:
     """Delete an entry, unless it is being built. Processes that have it mapped carry on."""
     try:
-        with _lock(folder.parent, folder.name.removesuffix(_UNFINISHED)).acquire(blocking=False):
+        with _lock(folder.parent, folder.name.removesuffix(UNFINISHED)).acquire(blocking=False):
             _remove(folder)
     except Timeout:
         return False
@@ -64,12 +79,12 @@ def remove_entry(folder: Path) -> bool:
 
 def remove_unfinished(directory: Path) -> list[Path]:
     """Delete what killed builders left. A live builder holds its lock."""
-    found = [path for path in directory.glob(f"*{_UNFINISHED}") if _ENTRY.fullmatch(path.stem)]
+    found = [path for path in directory.glob(f"*{UNFINISHED}") if _ENTRY.fullmatch(path.stem)]
     return [path for path in found if remove_entry(path)]
 
 
 def _build(folder: Path, table: Table) -> None:
-    unfinished = folder.with_suffix(_UNFINISHED)
+    unfinished = folder.with_suffix(UNFINISHED)
     try:
         with _explained(folder.parent):
             _remove(folder)
@@ -82,7 +97,7 @@ def _build(folder: Path, table: Table) -> None:
                 unfinished.rename(folder)
                 return
             # Someone keeps files of their own there. The manifest goes last: it makes the entry.
-            for path in sorted(_own_files(unfinished), key=lambda path: path.name == MANIFEST):
+            for path in sorted(own_files(unfinished), key=lambda path: path.name == MANIFEST):
                 path.replace(folder / path.name)
     finally:
         with contextlib.suppress(OSError):
@@ -93,7 +108,7 @@ def _lock(directory: Path, key: str) -> FileLock:
     return FileLock(directory / f"{key}.lock")
 
 
-def _own_files(folder: Path) -> Iterator[Path]:
+def own_files(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
         if path.name in (MANIFEST, FLUSHED) or DATA_FILE.fullmatch(path.name):
             yield path
@@ -102,7 +117,7 @@ def _own_files(folder: Path) -> Iterator[Path]:
 def _remove(folder: Path) -> None:
     """Only files that tabload writes, and the folder if that empties it."""
     if folder.is_dir():
-        for path in sorted(_own_files(folder), key=lambda path: path.name != MANIFEST):
+        for path in sorted(own_files(folder), key=lambda path: path.name != MANIFEST):
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             folder.rmdir()

@@ -11,11 +11,17 @@ class Depth:
     would a deeper one have helped. A producer that is just slow never fills it.
     """
 
-    def __init__(self, workers: int, factor: int | None, budget: int | None) -> None:
+    def __init__(
+        self,
+        workers: int,
+        factor: int | None,
+        budget: int | None,
+        default: int = DEFAULT_BUDGET_BYTES,
+    ) -> None:
         self._workers = workers
         self._tuned = factor is None
         self._wanted = workers * (factor or 2)
-        self._budget = DEFAULT_BUDGET_BYTES if budget is None else budget
+        self._budget = default if budget is None else budget
         # The default budget is a guard on growth. It never idles a worker.
         self._least = workers if budget is None else 1
         self._largest = 0

@@ -150,7 +150,7 @@ def test_a_cached_table_under_torchs_loader(scanned, method):
     options = options if method else {}
     cached = scanned.cache()
     if method == "fork":
-        cached[:1]  # as the error below advises
+        len(cached)  # as the error below advises
     loader = data.DataLoader(cached, 150, collate_fn=unchanged, **options)
     assert ids(loader) == [list(range(150)), list(range(150, ROWS))]
 

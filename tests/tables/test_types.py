@@ -63,11 +63,13 @@ def make(kind, rng, nulls):
         size = kind.list_size if types.is_fixed_size_list(kind) else rng.integers(4)
         return [make(kind.value_type, rng, nulls) for _ in range(size)]
     if types.is_integer(kind):
-        limits = np.iinfo(kind.to_pandas_dtype())
-        return int(rng.integers(limits.min, limits.max, dtype=limits.dtype, endpoint=True))
+        limits = np.iinfo(str(kind))
+        return int(rng.integers(limits.min, limits.max, dtype=str(kind), endpoint=True))
     if types.is_floating(kind):
         return float(
-            kind.to_pandas_dtype()(rng.choice([rng.normal(), np.inf, np.nan], p=[0.9, 0.05, 0.05]))
+            np.dtype(f"f{kind.byte_width}").type(
+                rng.choice([rng.normal(), np.inf, np.nan], p=[0.9, 0.05, 0.05])
+            )
         )
     if types.is_decimal(kind):
         digits = "".join(map(str, rng.integers(0, 10, rng.integers(1, kind.precision + 1))))
