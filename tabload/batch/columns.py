@@ -160,21 +160,27 @@ def _convert(name: str, array: pa.Array, locate: Locate) -> Column:
     return array
 
 
-def _numbers(name: str, array: pa.Array, parent_nulls: Array | None, locate: Locate) -> Array:
+def _numbers(
+    name: str, array: pa.Array, parent_nulls: Array | None, locate: Locate, width: int = 1
+) -> Array:
     nulls = inherit_nulls(array, parent_nulls)
     if types.is_fixed_size_list(array.type):
         size = array.type.list_size
         inherited = None if nulls is None else nulls.repeat(size)
-        items = _numbers(name, fixed_items(array), inherited, lambda item: locate(item // size))
+        items = _numbers(
+            name, fixed_items(array), inherited, lambda item: locate(item // size), size
+        )
         return items.reshape(len(array), size, *items.shape[1:])
     if types.is_decimal(array.type):
         array = decimal_to_float(array)
     dtype = storage_dtype(array.type)
     if nulls is not None and dtype.kind != "f" and nulls.any():
-        file = locate(int(nulls.argmax()))
+        first = int(nulls.argmax())
+        where = f" at index {first % width} of its rows" if width > 1 else ""
+        where += f", one of them in {file}" if (file := locate(first)) else ""
+        tensor = "a bool tensor" if dtype.kind == "b" else "an integer tensor"
         raise NullValueError(
-            f"column {name!r} ({array.type}) has nulls{f', one of them in {file}' if file else ''}"
-            f", and {'a bool' if dtype.kind == 'b' else 'an integer'} tensor cannot hold them. "
+            f"column {name!r} ({array.type}) has nulls{where}, and {tensor} cannot hold them. "
             "Fill them with fill_null (is_null can keep the fact), cast to a float, filter those "
             "rows out, or take the column as it is with tl.arrow."
         )

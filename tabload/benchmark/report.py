@@ -60,7 +60,7 @@ class Report:
         return asdict(self)
 
     def save_chart(self, path: str | os.PathLike[str]) -> None:
-        """Draw the rates as bars. The suffix chooses the format. Needs `tabload[chart]`."""
+        """Draw the rates as bars. The suffix chooses the format. Needs matplotlib."""
         shown = [(r, r.rows_per_second) for r in self.results if r.rows_per_second is not None]
         figure = new_figure(figsize=(8, 1.2 + 0.45 * len(shown)), layout="constrained")
         axes = figure.subplots()

@@ -39,7 +39,7 @@ def register(commands: Commands) -> None:
         "--chart",
         type=_chart,
         metavar="FILE",
-        help="also draw a .png, .svg or .pdf chart; needs tabload[chart]",
+        help="also draw a .png, .svg or .pdf chart; needs matplotlib",
     )
 
 

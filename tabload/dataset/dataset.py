@@ -66,7 +66,8 @@ class TableDataset(Dataset[Batch], Columnar):
 
     def filter(self, *predicates: Expressions, **equal_to: Any) -> TableDataset:
         """Keep the rows where every predicate is true."""
-        exprs = [term.plain() for term in parse(predicates)]
+        masks: list[Any] = [pl.Series(values=p) if _is_mask(p) else p for p in predicates]
+        exprs = [term.plain() for term in parse(masks)]
         exprs += [pl.col(name).eq(value) for name, value in equal_to.items()]
         if not exprs:
             raise TypeError("filter needs at least one predicate")
@@ -78,8 +79,9 @@ class TableDataset(Dataset[Batch], Columnar):
         *more_by: Expressions,
         descending: bool | Sequence[bool] = False,
         nulls_last: bool | Sequence[bool] = False,
+        maintain_order: bool = True,
     ) -> TableDataset:
-        """Order the rows. Ties keep their order."""
+        """Order the rows. Ties keep their order, whatever polars' `maintain_order` says."""
         keys = tuple(term.plain() for term in parse([by, *more_by]))
         flags = (tuple(f) if isinstance(f, Iterable) else (f,) for f in (descending, nulls_last))
         return self._then(steps.Sort(keys, *flags))
@@ -107,7 +109,9 @@ class TableDataset(Dataset[Batch], Columnar):
         """
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction}")
-        keys = () if by is None else (by,) if isinstance(by, str) else tuple(by)
+        keys: tuple[Any, ...] = (
+            () if by is None else tuple(by) if isinstance(by, list | tuple) else (by,)
+        )
         if by is not None and not (keys and all(isinstance(key, str) for key in keys)):
             raise TypeError(f"by must be a column name or a list of them, not {by!r}")
         side = partial(steps.Split, float(fraction), keys, operator.index(seed))
@@ -247,6 +251,10 @@ class TableDataset(Dataset[Batch], Columnar):
 
     def _identity(self) -> str:
         return digest(self._table.identity(), len(self), *self._table.schema).hex()
+
+
+def _is_mask(predicate: object) -> bool:
+    return isinstance(predicate, list | tuple) and all(type(item) is bool for item in predicate)
 
 
 def _restore(recipe: Recipe) -> TableDataset:

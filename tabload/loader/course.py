@@ -57,16 +57,22 @@ class Course:
         start, stop = section(len(self.settings.dataset), world, rank)
         return stop - start
 
-    def upcoming_schedule(self) -> Schedule:
+    def upcoming_schedule(self, epochs_on: int) -> Schedule:
         (rank, world), upcoming = self.place(), self.progress.upcoming()
         leg = replace(new_leg(self.settings, world), drop_last=False)
-        return choose_order(self.settings).schedule(upcoming.seed, upcoming.epoch, [leg], rank)
+        return choose_order(self.settings).schedule(
+            upcoming.seed, upcoming.epoch + epochs_on, [leg], rank
+        )
+
+    def heed_sampler(self) -> None:
+        """Take over a `set_epoch` that was called on one of our batch samplers."""
+        if (sampler := self.settings.built_in) is not None and sampler._asked_epoch is not None:
+            self.progress.set_epoch_by_sampler(sampler._asked_epoch)
+            sampler._asked_epoch = None
 
     def begin(self) -> Position:
         settings = self.settings
-        if (sampler := settings.built_in) is not None and sampler._epoch is not None:
-            self.progress.set_epoch_by_sampler(sampler._epoch)
-            sampler._epoch = None
+        self.heed_sampler()
         if (self._joint or settings.shard is True) and not self.accord.reached:
             self._agree()
         self._warn_if_undivided()
@@ -76,10 +82,12 @@ class Course:
 
     def state(self) -> dict[str, Any]:
         settings = self.settings
+        self.heed_sampler()
         self.progress.seed = self.accord.seed(self.progress.seed)
         position = self.progress.place()
         cursor = position.cursors.get(position.steps)
-        if not position.steps and position is not self.progress.loaded:
+        begun = position.legs and settings.foreign is not None
+        if not (position.steps or begun or position is self.progress.loaded):
             # Between epochs, the user's own state may say which one comes next.
             cursor = None
             if settings.foreign is not None:

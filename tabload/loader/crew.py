@@ -12,7 +12,7 @@ from typing import Any
 
 from tabload.batch.allocation import Recycler
 from tabload.hashing import derive_key
-from tabload.loader.fetchers import kind_of, members_of
+from tabload.loader.fetchers import identify, kind_of, members_of
 from tabload.loader.settings import Settings
 from tabload.workers.depth import DEFAULT_BUDGET_BYTES, Depth
 from tabload.workers.pool import Pool, Work
@@ -67,11 +67,13 @@ class _Lease:
     key: tuple[int, ...]
     finish: Callable[[Any], Any]
     starts: int = 0
+    makeup: tuple[Any, ...] = ()
 
     def acquire(self) -> Pool:
         settings, idle = self.settings, self.crew._idle
         pool: Pool
-        if idle and idle[-1][0] == self._makeup():
+        self.makeup = self._makeup()
+        if idle and idle[-1][0] == self.makeup:
             pool = idle.pop()[1]
         elif settings.context is None:
             work = Work(operator.call, settings.dataset, settings.worker_init_fn)
@@ -93,7 +95,7 @@ class _Lease:
             outcome != "broken" if settings.persistent else outcome == "finished" and slow_to_start
         )
         if keep and not self.crew._idle:
-            self.crew._idle.append((self._makeup(), pool))
+            self.crew._idle.append((self.makeup, pool))
         else:
             pool.close()
 
@@ -101,7 +103,9 @@ class _Lease:
         """What a kept pool was built from, of the attributes that can be changed."""
         s = self.settings
         job = type(self.job)  # another, once a table that was streamed has come into memory
-        return s.workers, s.context, s.worker_init_fn, s.collate, s.transform, s.shuffle, job
+        unasked = s.context is not None and not s.persistent and s.kind in ("table", "batches")
+        rows = identify(s.dataset) if unasked else None  # a Subset's indices can be replaced
+        return s.workers, s.context, s.worker_init_fn, s.collate, s.transform, s.shuffle, job, rows
 
 
 class PlainThreads:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -205,8 +206,9 @@ def identify(dataset: Any) -> str:
     if isinstance(dataset, Columnar):
         return dataset._identity()
     parts: list[int | str | bytes] = [len(dataset) if hasattr(dataset, "__len__") else ""]
-    if _is_stock(dataset, Subset) and kind_of(dataset) != "items":
-        parts += [identify(dataset.dataset), integer_rows(dataset.indices).tobytes()]
+    if _is_stock(dataset, Subset):
+        with contextlib.suppress(TypeError, ValueError):  # its keys are not row numbers
+            parts += [identify(dataset.dataset), integer_rows(dataset.indices).tobytes()]
     elif _is_stock(dataset, ConcatDataset):
         parts += map(identify, dataset.datasets)
     elif kind_of(dataset) == "tensors":

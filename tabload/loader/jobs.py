@@ -16,6 +16,7 @@ from tabload.loader.results import size_of
 from tabload.loader.rng import building
 from tabload.loader.stats import timed
 from tabload.plan.transform import BatchExpressions
+from tabload.region import Bytes
 
 Key = tuple[int, ...]  # seed, epoch, rank and leg; with a step, it names a batch
 
@@ -39,6 +40,7 @@ class Fetched:
     batches: Any = ()  # a Bundle or a list, then what a Delivery has staged
     seconds: dict[str, float] = field(default_factory=dict)
     nbytes: int = 0
+    block: Bytes | None = None  # the pinned memory that they were gathered into
     failure: Exception | None = None  # of the batch after these
     cursor: Any = None  # where an iterable dataset stands after them
 
@@ -110,9 +112,11 @@ class MapJob:
         with timed(fetched.seconds, fetcher.stage):
             if self.transform.expressions is None:
                 fetched.batches = fetcher.batches(indices, fetched.sizes, self.allocate)
-                return
-            frame = fetcher.frame(indices)
-        self.transform.bundle(frame, fetched, self.allocate)
+            else:
+                frame = fetcher.frame(indices)
+        if self.transform.expressions is not None:
+            self.transform.bundle(frame, fetched, self.allocate)
+        fetched.block = getattr(fetched.batches, "block", None)
 
 
 def split_transform(transform: Any) -> tuple[list[pl.Expr], tuple[Callable[[Any], Any], ...]]:

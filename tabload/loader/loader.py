@@ -81,8 +81,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             batch_size = origin.batch_size if batch_sampler is None else 1
             if rebuild.recorder is not None:  # predictions: each row once, whatever the steps
                 drop_last = even_steps = False
-        elif isinstance(sampler, SamplerView):  # other code is rebuilding one of our loaders
+        elif isinstance(sampler, ShardView) and shard is not None:  # rebuilt from its attributes
             shuffle, sampler = sampler.course.settings.shuffle, None
+        elif isinstance(sampler, SamplerView) and shuffle == sampler.course.settings.shuffle:
+            sampler = None if shuffle else sampler
         given = sampler if batch_sampler is None else batch_sampler
         iterable = is_iterable(dataset)
         if iterable and (shuffle or given is not None):
@@ -137,6 +139,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             in_order=in_order,
         )
         self.prefetch_factor = prefetch_factor  # None means tuned here, not 2
+        self._own_batches = self.batch_sampler if batch_sampler is None else None
         if view is not None:
             vars(self)["sampler"] = view
         self._course.settings = settings = resolve(self)
@@ -169,10 +172,17 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     @property
     def epoch(self) -> int:
         """The epoch of the pass under way, else of the next one."""
+        self._course.heed_sampler()
         return self._course.progress.place().epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        if "_course" in vars(self):  # a subclass may start its count before our constructor runs
+            self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, and tell the sampler or dataset if it has `set_epoch`."""
+        self._course.heed_sampler()
         self._course.progress.set_epoch(epoch)
         given: Any = self._given_sampler
         listeners: list[Any] = [given, getattr(given, "sampler", None), self.dataset]
@@ -197,15 +207,19 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def check_worker_number_rationality(self) -> None:
         """Not torch's warning: more workers than cores is right for a dataset that waits."""
 
-    def _begin(self, meter: Meter) -> tuple[Position, Pipeline]:
+    def _begin(self, meter: Meter) -> tuple[Progress, Position, Pipeline]:
         course = self._course
         course.settings = resolve(self)
-        position = course.begin()
+        loaded, position = course.progress.loaded, course.begin()
         self._meter, self._counted = meter, (position, position.steps)
         settings, rank = course.settings, course.rank()
         if self._recorder is not None:
             self._recorder.seen_batch_indices = frameworks.BatchRows(settings, position, rank)
-        return position, Pipeline(settings, position, rank, self._crew, meter)
+        try:
+            return course.progress, position, Pipeline(settings, position, rank, self._crew, meter)
+        except BaseException:
+            course.progress.loaded = loaded  # or another try would start afresh in silence
+            raise
 
 
 def _new_course(seed: Any, generator: torch.Generator | None, sampler: Any, shard: Shard) -> Course:

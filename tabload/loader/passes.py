@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from tabload.loader.pipeline import Pipeline
-from tabload.loader.progress import Position
+from tabload.loader.progress import Position, Progress
 from tabload.loader.stats import Meter, timed
 
 _NONE = object()
@@ -17,7 +17,7 @@ _NONE = object()
 class Owner(Protocol):
     def __len__(self) -> int: ...
 
-    def _begin(self, meter: Meter) -> tuple[Position, Pipeline]: ...
+    def _begin(self, meter: Meter) -> tuple[Progress, Position, Pipeline]: ...
 
 
 class Pass:
@@ -26,11 +26,12 @@ class Pass:
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
         self._ready: Iterator[Any] = iter(())
-        self._position = Position(0, 0)
+        self._progress, self._position = Progress(0), Position(0, 0)
         self._pipeline: Pipeline | None = None
         self._meter: Meter | None = None
         self._failure: BaseException | None = None
         self._resumed_at = 0
+        self._skips = False
 
     def __iter__(self) -> Pass:
         return self
@@ -44,11 +45,14 @@ class Pass:
             self._refill()
             batch = next(self._ready, _NONE)
         self._position.steps += 1
+        self._progress.current = self._position  # of two live passes, state follows the later batch
         return batch
 
     def _refill(self) -> None:
         self._ready = iter(())  # lets the last fetch's memory go before the next is asked for
-        if self._position.finished and self._position.steps != self._resumed_at:
+        self._position.steps += self._skips  # only now, so that saved state retries a failed batch
+        self._skips = False
+        if self._position.finished:
             self._stop_clock()
             raise StopIteration
         self._meter = self._meter or Meter()
@@ -68,9 +72,10 @@ class Pass:
         pipeline, position = self._pipeline or self._start(), self._position
         fetched = None if position.finished else next(pipeline, None)
         if fetched is None:
+            unforeseen = position.last_step is None
             position.last_step = position.steps
             pipeline.close("finished")
-            if self._resumed_at and position.steps == self._resumed_at:
+            if unforeseen and 0 < self._resumed_at == position.steps and not position.chosen:
                 # The state was saved after a last batch that was not known to be the last.
                 self._start()
                 return True
@@ -86,7 +91,7 @@ class Pass:
 
     def _start(self) -> Pipeline:
         assert self._meter is not None
-        self._position, self._pipeline = self._owner._begin(self._meter)
+        self._progress, self._position, self._pipeline = self._owner._begin(self._meter)
         self._resumed_at = self._position.steps
         weakref.finalize(self, _abandon, self._pipeline, self._meter).atexit = False
         return self._pipeline
@@ -97,7 +102,7 @@ class Pass:
         if pipeline is not None:
             pipeline.close("abandoned" if isinstance(error, Exception) else "broken")
         if pipeline is not None and pipeline.can_skip and isinstance(error, Exception):
-            self._position.steps += 1
+            self._skips = True
         elif self._failure is None or self._failure is error:
             self._failure = RuntimeError(
                 f"this pass ended with {type(error).__name__}: {error}. Iterate over the loader "

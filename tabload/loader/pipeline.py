@@ -208,8 +208,7 @@ class Pipeline:
                 fetched.weigh()
                 if delivery is not None:
                     with timed(fetched.seconds, "copy"):
-                        block = getattr(fetched.batches, "block", None)
-                        fetched.batches = delivery.stage(list(fetched.batches), block)
+                        fetched.batches = delivery.stage(list(fetched.batches), fetched.block)
                 meter.produced(fetched.seconds, fetched.nbytes)
             return fetched
 
@@ -239,8 +238,10 @@ def _streams(settings: Settings) -> bool:
 def _fusing(settings: Settings, batch_size: int, most_rows: int) -> tasks.Fusing:
     [table], transform = tables_in(settings.dataset), settings.transform
     counted = settings.context is not None or settings.prefetch_factor is not None
+    # Without workers, the user's code shares the loop's generators, so it must not run ahead.
+    ahead = not settings.workers and (transform.functions or settings.foreign is not None)
     expressions = transform.expressions
-    if (transform.functions and counted) or not settings.in_order:
+    if (transform.functions and counted) or ahead or not settings.in_order:
         return tasks.Fusing(1, False)
     if expressions is not None and not expressions.are_row_wise(table.schema):
         return tasks.Fusing(1, False)

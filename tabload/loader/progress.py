@@ -26,6 +26,7 @@ class Position:
     #: By step: where the user's sampler or iterable dataset stood after that many batches.
     cursors: dict[int, Any] = field(default_factory=dict)
     exact: bool = True
+    chosen: bool = False  # the user's loop named this epoch, so it will name the next one too
 
     @property
     def finished(self) -> bool:
@@ -48,25 +49,25 @@ class Progress:
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.loaded: Position | None = None
-        self._current: Position | None = None
+        self.current: Position | None = None
         self._next_epoch = 0
         self._offset = 0
+        self._chosen: int | None = None
 
     def place(self) -> Position:
         """What saved state would resume from."""
         if self.loaded is not None:
             return self.loaded
-        if self._current is not None and not self._current.finished:
-            return self._current
+        if self.current is not None and not self.current.finished:
+            return self.current
         return Position(self.seed, self._next_epoch)
 
     def upcoming(self) -> Position:
         return self.loaded or Position(self.seed, self._next_epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        self._next_epoch = epoch = operator.index(epoch)
-        if self._current is not None and self._current.epoch != epoch:
-            self._current = None
+        self._next_epoch = self._chosen = operator.index(epoch)
+        self.current = None  # a pass that is still live comes back with its next batch
 
     def set_epoch_by_sampler(self, epoch: int) -> None:
         """Some frameworks count from 0 again after a resume. Go on from the saved epoch."""
@@ -80,12 +81,13 @@ class Progress:
             self.loaded = Position(self.seed, self.loaded.epoch + 1)
 
     def begin(self, leg: Leg) -> Position:
-        self._current = position = self.upcoming().continued(leg)
-        self.loaded, self._next_epoch = None, position.epoch + 1
+        self.current = position = self.upcoming().continued(leg)
+        position.chosen = self._chosen == position.epoch
+        self.loaded, self._next_epoch, self._chosen = None, position.epoch + 1, None
         return position
 
     def load(self, position: Position) -> None:
-        self.loaded, self.seed, self._current, self._offset = position, position.seed, None, 0
+        self.loaded, self.seed, self.current, self._offset = position, position.seed, None, 0
 
 
 def to_state(position: Position, data: str, order: str, cursor: Any) -> dict[str, Any]:

@@ -82,7 +82,10 @@ def default_workers(dataset: Any) -> int:
 
 def resolve(loader: Any) -> Settings:
     """From the loader's attributes, which, as in torch, may be changed between passes."""
-    dataset, sampler = loader.dataset, loader._given_sampler
+    dataset, sampler, batches = loader.dataset, loader._given_sampler, loader.batch_sampler
+    sizing = batches if batches is not None and batches is loader._own_batches else loader
+    if batches is not None and sizing is loader:
+        sampler = batches  # given, or put there by a subclass, as endless loaders do
     built_in = sampler if isinstance(sampler, OrderedBatchSampler) else None
     batched = loader.batch_sampler is not None
     if built_in is not None and type(built_in).__iter__ is not OrderedBatchSampler.__iter__:
@@ -127,8 +130,8 @@ def resolve(loader: Any) -> Settings:
     return Settings(
         dataset=dataset,
         kind=kind,
-        batch_size=loader.batch_size,
-        drop_last=loader.drop_last,
+        batch_size=sizing.batch_size,
+        drop_last=sizing.drop_last,
         shuffle=loader.shuffle,
         window_rows=_optional(loader.window_rows, "window_rows"),
         built_in=built_in,

@@ -125,6 +125,8 @@ class ForeignSampler:
             self._stateful.load_state_dict(copy.deepcopy(saved["state"]))
             if len(position.legs) == 1 or type(self._source) is BatchSampler:
                 return self._tasks(iter(self._source), position, key, fusing, to_rows, 0)
+        if not step:
+            position.cursors[0] = self.cursor()  # the workers will soon have drawn past this
         if step and self._distributed is not None:
             self._distributed.set_epoch(saved.get("epoch", 0))
         indices, checksum = iter(self._source), 0

@@ -14,13 +14,15 @@ from tabload.loader.tasks import as_list
 
 
 class SamplerView(Sampler[int]):
-    """The rows of the loader's next pass. The loader itself never reads them one by one."""
+    """The rows of the loader's next pass, then of the ones after. It leaves the loader as it is."""
 
     def __init__(self, dataset: Any, course: Course) -> None:
         self.data_source = self.dataset = dataset
         self.course = course
+        self._listed = -1, 0  # the loader's next epoch, and how many have been listed from it on
 
     def set_epoch(self, epoch: int) -> None:
+        self._listed = -1, 0
         if not frameworks.is_fabric_counting(sys._getframe(1)):
             self.course.progress.set_epoch_by_sampler(epoch)
 
@@ -28,7 +30,10 @@ class SamplerView(Sampler[int]):
         return self.course.own_rows()
 
     def __iter__(self) -> Iterator[int]:
-        schedule = self.course.upcoming_schedule()
+        epoch = self.course.progress.upcoming().epoch
+        listed = self._listed[1] if self._listed[0] == epoch else 0
+        self._listed = epoch, listed + 1
+        schedule = self.course.upcoming_schedule(listed)
         for step in range(0, schedule.steps, 64):
             yield from as_list(schedule.batches(step, min(step + 64, schedule.steps))[0])
 
@@ -56,6 +61,14 @@ class ShardView(SamplerView, DistributedSampler[int]):
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
         return self.course.place()[1]
+
+    @property
+    def epoch(self) -> int:  # type: ignore[override]
+        return self.course.progress.place().epoch
+
+    @property
+    def seed(self) -> int:  # type: ignore[override]
+        return self.course.progress.seed
 
     @property
     def shuffle(self) -> bool:  # type: ignore[override]

@@ -77,7 +77,14 @@ class Evaluator:
             places.update((name, i) for i, name in enumerate(absent, frame.width))
             query = query.with_columns(pl.lit(None, dtype).alias(n) for n, dtype in absent.items())
             query = query.select(pl.nth([places[name] for name in self._schema]))
-        return self._query(query, outputs).collect(engine="in-memory")
+        result = self._query(query, outputs).collect(engine="in-memory")
+        for key, dtype in zip(outputs, result.dtypes, strict=True):
+            if dtype != self.outputs[key]:  # a store would read its bits as the promised type
+                raise StepError(
+                    f"polars said that {_untagged(key)!r} would be {self.outputs[key]}, but "
+                    f"computed {dtype}. Cast that expression's inputs to one type."
+                )
+        return result
 
     def _query(self, frame: pl.LazyFrame, outputs: Sequence[str]) -> pl.LazyFrame:
         return frame.select(self._exprs).select(pl.nth([self._places[name] for name in outputs]))
@@ -111,7 +118,12 @@ def explained(locate: Callable[[], str | None]) -> Iterator[None]:
 
 
 def _reason(error: Exception) -> str:
-    return str(error).split("Resolved plan until failure")[0].strip()
+    return _untagged(str(error).split("Resolved plan until failure")[0].strip())
+
+
+def _untagged(text: str) -> str:
+    """Without the prefixes that keep the results of one step apart."""
+    return re.sub(r"[#~]+\d+:", "", text)
 
 
 def _columns_read(schema: pl.Schema, query: Callable[[pl.LazyFrame], pl.LazyFrame]) -> list[str]:

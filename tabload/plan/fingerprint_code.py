@@ -63,7 +63,7 @@ def _library_at(top: str, origin: str) -> str | None:
     if origin in ("built-in", "frozen"):
         return _PYTHON
     if top == "tabload":
-        return " ".join([top, *(d.version for d in importlib.metadata.distributions(name=top))])
+        return top  # what our fitted features compute never changes, so upgrades keep the key
     path, paths = Path(origin), sysconfig.get_paths()
     if top in sys.stdlib_module_names and any(
         path.resolve().is_relative_to(Path(root).resolve())

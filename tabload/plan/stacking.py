@@ -17,10 +17,11 @@ def element_type(
 ) -> pl.DataType:
     if not parts:
         raise SchemaError(f"the stack {name!r} matches no column. Check its names or selector.")
-    first, shared = parts[0]
-    for part, dtype in parts if asked is not None or len({d for _, d in parts}) > 1 else parts[:1]:
-        castable = asked is not None and dtype == pl.Null
-        if not (dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean or castable):
+    # A column of nothing but nulls has no type of its own, and takes the others'.
+    typed = [part for part in parts if part[1].base_type() is not pl.Null]
+    first, shared = typed[0] if typed else (name, pl.Float64())
+    for dtype, part in {dtype: part for part, dtype in reversed(typed)}.items():
+        if not (dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean):
             raise SchemaError(
                 f"the stack {name!r} cannot hold {part!r} ({dtype}). Turn it into one number a "
                 "row first, or select it as a column of its own."

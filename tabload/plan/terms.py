@@ -79,7 +79,7 @@ def stack(
         chosen: Any = _TORCH_TYPES.get(dtype, dtype)
         if not any(chosen == known for known in _TORCH_TYPES.values()):
             raise TypeError(
-                f"dtype must be an integer, float or bool type that both polars and torch have, "
+                f"dtype must be a number or bool type, such as pl.Float32 or torch.int64, "
                 f"not {dtype!r}. Cast to others, such as bfloat16, in the loader's transform."
             )
         target = chosen.base_type()()

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tabload.indices import Rows, Selection, as_rows
+from tabload.indices import Selection, as_rows
 from tabload.permutation import Permutation
 from tabload.sampling.shares import Lane, Leg
 
@@ -71,7 +71,3 @@ class Uniform:
 
     def identity(self) -> str:
         return "shuffle=True"
-
-
-def cut(rows: Rows, sizes: Sequence[int]) -> list[Rows]:
-    return np.split(rows, np.cumsum(sizes[:-1], dtype=np.int64))

@@ -31,7 +31,8 @@ class OrderedBatchSampler(Sampler[list[int]], ABC):
         self._rows, self._size, self._drop_last = rows, size, drop_last
         self._seed = None if seed is None else operator.index(seed)
         self._drawn_seed: int | None = None
-        self._epoch: int | None = None
+        self._epoch = 0
+        self._asked_epoch: int | None = None  # for the loader to take over
 
     @abstractmethod
     def _schedule(self, seed: int, epoch: int, legs: Sequence[Leg], rank: int) -> Schedule: ...
@@ -40,7 +41,7 @@ class OrderedBatchSampler(Sampler[list[int]], ABC):
     def _identity(self) -> str: ...
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = operator.index(epoch)
+        self._epoch = self._asked_epoch = operator.index(epoch)
 
     def __len__(self) -> int:
         return self._whole(0, 0).steps
@@ -48,8 +49,7 @@ class OrderedBatchSampler(Sampler[list[int]], ABC):
     def __iter__(self) -> Iterator[list[int]]:
         if self._drawn_seed is None:
             self._drawn_seed = draw_seed(None) if self._seed is None else self._seed
-        epoch = self._epoch or 0
-        self._epoch = epoch + 1
+        epoch, self._epoch = self._epoch, self._epoch + 1
         schedule = self._whole(self._drawn_seed, epoch)
         for step in range(schedule.steps):
             yield as_rows(schedule.batches(step, step + 1)[0]).tolist()
@@ -270,12 +270,14 @@ def positive(value: Any, name: str) -> int:
 
 def _column(values: Any, name: str) -> pl.Series:
     if isinstance(values, torch.Tensor):
-        values = values.detach().cpu().numpy()
+        values = (values.double() if values.is_floating_point() else values).detach().cpu().numpy()
+    if hasattr(values, "__getbatch__"):
+        values = values.to_polars()
     if isinstance(values, pl.DataFrame) and values.width == 1:
         values = values.to_series()
     if isinstance(values, str | pl.DataFrame) or getattr(values, "ndim", 1) != 1:
         raise TypeError(
-            f"{name} must hold one value for each row, such as dataset.select('column').to_polars()"
+            f"{name} must hold one value for each row, such as dataset.select('column')"
         )
     return pl.Series(name, values, strict=False)
 

@@ -148,7 +148,7 @@ def _leaf_dtype(kind: pa.DataType) -> pl.DataType:
 
 def convert_column(column: pa.Array | pa.ChunkedArray, kind: pa.DataType, name: str) -> pa.Array:
     """A column as `kind`, which is its normal type or one that `unify` widened that to."""
-    if column.type == kind and not kind.num_fields:
+    if column.type == kind and not (kind.num_fields or types.is_time(kind)):
         return column
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     try:
@@ -164,6 +164,10 @@ def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if types.is_null(array.type):
         return pa.nulls(len(array), kind)
     array = canonical(array)
+    if types.is_time(array.type) and types.is_duration(kind):
+        array = array.view(pa.duration(array.type.unit))
+    elif types.is_time(array.type):
+        array.validate(full=True)  # polars would make a time outside the day null
     if array.type == kind:
         return array
     if types.is_null(array.type):

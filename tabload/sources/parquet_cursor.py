@@ -73,7 +73,9 @@ class Cursor:
         if batch is None or not 0 < len(batch) <= rows:
             raise self._footer.file.corrupt("it holds other rows than its footer counts")
         if self._varies:
-            batch.validate(full=True)  # polars trusts strings to be UTF-8
+            for column in batch.columns:
+                if not pa.types.is_primitive(column.type):
+                    column.validate(full=True)  # polars trusts strings to be UTF-8
             self._step = _rows_in_step(batch.nbytes / len(batch))
         self._next += len(batch)
         return pa.Table.from_batches([batch])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -119,14 +120,14 @@ def read_footer(file: File, layout_of: Callable[[pa.Schema, File], Layout]) -> P
     data = file.footer(b"PAR1", "a Parquet file")
     reader = open_reader(pa.BufferReader(data))
     metadata, schema = reader.metadata, reader.schema_arrow
-    layout = layout_of(schema, file)
+    layout = layout_of(_with_durations(schema, metadata), file)
     int96 = frozenset(
         leaf for leaf in layout.nano_leaves if metadata.schema.column(leaf).physical_type == "INT96"
     )
     unit = _int96_unit(metadata, int96) if int96 else "ns"
     if unit != "ns":
         reader = open_reader(pa.BufferReader(data), metadata, coerce_int96_timestamp_unit=unit)
-        layout = layout_of(reader.schema_arrow, file)
+        layout = layout_of(_with_durations(reader.schema_arrow, metadata), file)
 
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
     rows = [group.num_rows for group in groups]
@@ -154,6 +155,17 @@ def open_reader(
         source, metadata=metadata, pre_buffer=False, page_checksum_verification=True, **options
     )
     return reader
+
+
+def _with_durations(schema: pa.Schema, metadata: pq.FileMetaData) -> pa.Schema:
+    """fastparquet stores a timedelta as a time of day, and only its pandas notes tell."""
+    notes = (metadata.metadata or {}).get(b"pandas", b"")
+    for column in json.loads(notes)["columns"] if b"timedelta" in notes else []:
+        i = schema.get_field_index(str(column.get("field_name") or column["name"]))
+        kind = schema.field(i).type if i >= 0 else pa.null()
+        if "timedelta" in str(column["pandas_type"]) and pa.types.is_time64(kind):
+            schema = schema.set(i, schema.field(i).with_type(pa.duration(kind.unit)))
+    return schema
 
 
 def _int96_unit(metadata: pq.FileMetaData, leaves: frozenset[int]) -> str:

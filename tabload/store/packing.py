@@ -13,7 +13,7 @@ from pyarrow import types
 from tabload import kernels
 from tabload.batch.canonical import canonical, fixed_items, list_parts, null_mask
 from tabload.batch.columns import OLDEST, Array, inherit_nulls, stored_values
-from tabload.errors import TooLargeError
+from tabload.errors import SchemaError, TooLargeError
 from tabload.region import Bytes
 from tabload.store.layout import LENGTH, Layout, Part, nulls_name, records_name
 
@@ -52,7 +52,10 @@ class Packer:
                 if part.kind == "array" and types.is_struct(array.type):
                     self._add_loose_stack(part.children[0], array, row, fields)
                 else:
-                    self._add(part, canonical(array), None, row, fields)
+                    array = canonical(array)
+                    if array.type != part.type:
+                        raise SchemaError(f"a column of {part.type} came as {array.type}. Cast it.")
+                    self._add(part, array, None, row, fields)
             self._write(0, row, batch.num_rows, fields)
             row += batch.num_rows
 

@@ -33,6 +33,10 @@ def was_asked() -> bool:
     return getattr(_local, "asked", False)
 
 
+def forget_asking() -> None:
+    _local.asked = False
+
+
 def current() -> WorkerInfo | None:
     info: WorkerInfo | None = getattr(_local, "info", None)
     if info is None and (process := torch.utils.data.get_worker_info()) is not None:

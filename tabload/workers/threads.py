@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from tabload.workers.info import WorkerInfo, set_thread_info
+from tabload.workers.info import WorkerInfo, forget_asking, set_thread_info
 from tabload.workers.pool import Work
 
 # A thread cannot be killed. One that is still in a task after this long ends when the task does.
@@ -81,7 +81,10 @@ class ThreadPool:
                 set_thread_info(WorkerInfo(number, len(self._queues), seed + number, dataset))
                 try:
                     if initialise is not None:
+                        before = _attributes(dataset)
                         initialise(number)
+                        if number and _attributes(dataset) == before:
+                            forget_asking()  # it did not divide the dataset's rows
                         initialise = None
                     future.set_result(finish(self._work.run(task)))
                 except BaseException as error:
@@ -96,6 +99,10 @@ def _own(dataset: Any) -> Any:
         if not isinstance(dataset, Iterator):
             raise
         return dataset  # a generator or an Arrow stream, which only one worker may be given
+
+
+def _attributes(dataset: Any) -> dict[str, int]:
+    return {name: id(value) for name, value in getattr(dataset, "__dict__", {}).items()}
 
 
 @atexit.register

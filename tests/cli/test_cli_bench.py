@@ -110,6 +110,6 @@ def test_bad_input(cli, messy, tmp_path, monkeypatch):
     assert "no rows" in cli("bench", tmp_path / "empty.parquet").err
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     run = cli("bench", messy, "--chart", tmp_path / "a.png")
-    assert (run.status, "tabload[chart]" in run.err) == (1, True)
+    assert (run.status, "pip install matplotlib" in run.err) == (1, True)
     with pytest.raises(TypeError, match="scan_parquet"):
         tl.bench(messy)

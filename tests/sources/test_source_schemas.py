@@ -156,3 +156,19 @@ def test_limits_on_columns_and_nesting(tmp_path, monkeypatch):
     monkeypatch.setattr(unify, "MAX_COLUMNS", 2)
     with pytest.raises(SourceError, match="3 columns"):
         ParquetSource(write(tmp_path / "wide", {"a": [1], "b": [1], "c": [1]}))
+
+
+def test_fastparquets_timedeltas_are_durations(tmp_path):
+    frame = pd.DataFrame({"d": pd.to_timedelta([1, 90_000, -5], "s"), "s": list("abc")})
+    fastparquet.write(str(tmp_path / "file"), frame)
+    assert read(ParquetSource(tmp_path / "file"))["d"].dt.total_seconds().to_list() == [
+        1,
+        90_000,
+        -5,
+    ]
+
+
+def test_a_time_outside_the_day_is_refused(tmp_path):
+    pq.write_table(pa.table({"t": pa.array([-1], pa.time64("ns"))}), tmp_path / "file")
+    with pytest.raises((SchemaError, SourceError), match="'t'"):
+        read(ParquetSource(tmp_path / "file"))

@@ -54,6 +54,7 @@ QUERIES = {
     "filter twice": lambda t: t.filter(c("id") % 1000 < 300).filter(c("g") > 1).select("s"),
     "filter across rows": lambda t: t.filter(c("x1") > c("x1").mean()),
     "filter then mean": lambda t: t.filter(c("g") < 2).select(c("x1") - c("x1").mean()),
+    "filter by a list": lambda t: t.filter([i % 3 == 0 for i in range(ROWS)]),
     "filter all": lambda t: t.filter(c("id") < 0).with_columns(c("x1") - c("x1").mean()),
     "filter ranges": lambda t: t.filter((c("id") >= 700) & (pl.lit(2100) > c("id"))),
     "filter between": lambda t: t.filter(c("id").is_between(699, 1400, closed="right")),
@@ -63,7 +64,9 @@ QUERIES = {
     "filter replaced": lambda t: t.with_columns(-c("id")).filter(c("id") < -2000),
     "sort": lambda t: t.sort("g", -c("id"), descending=[True, False]),
     "sort nulls": lambda t: t.sort(["x2", "id"], nulls_last=True).head(2500).select("s"),
-    "sort then shift": lambda t: t.sort("x1").with_columns(c("id").shift()).filter(g=1),
+    "sort then shift": lambda t: (
+        t.sort("g", maintain_order=True).with_columns(c("id").shift()).filter(g=1)
+    ),
     "head": lambda t: t.head(701).select(c("id").max() - c("id")),
     "head past the end": lambda t: t.head(10**6),
     "head negative": lambda t: t.head(-2999),
@@ -261,3 +264,20 @@ def test_sides_never_change():
     table = tl.from_polars(pl.DataFrame({"id": range(12), "s": list("abcdefghijkl")}))
     sides = [ids([table.split(0.3, by=by, seed=1)[1][:]]) for by in (None, "id", "s")]
     assert sides == [[1, 5, 7, 9], [2, 3, 6, 8, 10], [7]]
+
+
+def test_a_type_that_polars_mispredicts_never_gives_wrong_values():
+    frame, query = (
+        pl.DataFrame({"f": pl.Series([1, 2], dtype=pl.Float32)}),
+        pl.concat_list("f", 0.5),
+    )
+    promised, made = frame.lazy().select(query).collect_schema(), frame.select(query).schema
+    if promised == made:
+        pytest.skip("this polars predicts the type correctly")
+    with pytest.raises(StepError, match=r"'f' would be List\(Float32\)"):
+        tl.from_polars(frame).select(query).cache()[:]
+
+
+def test_a_column_of_nulls_stacks_beside_floats():
+    table = tl.from_polars(pl.DataFrame({"a": [None], "b": [1.0]})).select(x=tl.stack("a", "b"))
+    assert table[:]["x"].isnan().tolist() == [[True, False]]

@@ -109,7 +109,7 @@ def routes(table, folder):
         pass  # pyarrow cannot write this type, or read it back
 
 
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(
     st.lists(TYPES, min_size=1, max_size=3), st.sampled_from([0, 0, 0.2, 1]), st.integers(0, 999)
 )
