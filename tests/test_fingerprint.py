@@ -15,10 +15,11 @@ import torch
 
 from tabload.errors import CacheError
 from tabload.plan import fingerprint_data
-from tabload.plan.fingerprint import fingerprint
+from tabload.plan.fingerprint import fingerprint, fingerprint_query
 
 PRELUDE = """
 import abc, collections, dataclasses, enum, functools, logging, os, pathlib, re, threading, typing
+import json, struct
 import numpy as np, pandas as pd, polars as pl, polars.selectors as cs, pyarrow as pa, torch
 """
 
@@ -48,11 +49,31 @@ CODE = {
     "grouped_literal": "s = pl.Series([f'a long string {i}' for i in range(9000 + @@)])\n"
     "f = pl.lit(s.unique().sort())",
     "step": "@dataclasses.dataclass(frozen=True)\nclass S:\n e: tuple\nf = S((pl.col('a') + @@,))",
+    "default": "def f(x, k=@@): return x + k",
+    "keyword": "def f(x, *, k=('a', @@)): return x + k[1]",
+    "closure": "def make(k): return lambda x: x + k\nf = make(@@)",
+    "argument": "f = functools.partial(np.add, @@)",
+    "partial_keyword": "def g(x, k): return x + k\nf = functools.partial(g, k=@@)",
+    "singledispatch": "g = functools.singledispatch(abs)\ng.register(int, lambda x: @@)\n"
+    "def f(x): return g(x)",
+    "defaultdict": "K = collections.defaultdict(lambda: @@)\ndef f(x): return K[x]",
+    "field": "@dataclasses.dataclass\nclass K:\n a: typing.Optional[list[int]] = @@\n"
+    "def f(x): return K",
+    "in_list": "def h(x): return @@\nS = [h]\ndef f(x): return S[0](x)",
+    "in_dict": "def h(x): return @@\nS = {'a': ({h, lambda: 0},)}\ndef f(x): return S['a']",
+    "in_instance": "class C:\n def h(self): return @@\nS = C()\ndef f(x): return S.h()",
+    "in_attribute": "class C: pass\nS = C()\nS.h = lambda: @@\ndef f(x): return S.h()",
+    "in_expression": "S = [pl.col('a').map_batches(lambda s: s + @@)]\ndef f(x): return S",
+    "annotation": "class S:\n a: pl.Array(pl.Int8, @@)\ndef f(x): return x.cast(S.__annotations__)",
+    "hint": "class S:\n a: typing.Annotated[list['int'], @@]\n"
+    "def f(x): return typing.get_type_hints(S)",
 }
 STATE = {
-    "default": "def f(x, k=@@): return x + k",
-    "keyword": "def f(x, *, k=@@): return x + k",
-    "closure": "def make(k): return lambda x: x + k\nf = make(@@)",
+    "mutable_default": "def f(x, k=[@@]): return x + k[0]",
+    "nonlocal": "def make(n):\n def f(x):\n  nonlocal n\n  n += 1\n return f\nf = make(@@)",
+    "nonlocal_elsewhere": "def make(n):\n def a(): return n\n def b():\n  nonlocal n\n  n += 1\n"
+    " return lambda: (a(), b())\nf = make(@@)",
+    "records": "class R: pass\nS = [R() for _ in range(@@ - 1)]\ndef f(x): S.append(R())",
     "attribute": "def f(x): return f.k\nf.k = @@",
     "argument": "f = functools.partial(np.add, @@)",
     "instance": "class A:\n def __call__(self, x): return self.k\nf = A()\nf.k = @@",
@@ -60,8 +81,6 @@ STATE = {
     "getstate": "class A:\n def __getstate__(self): pass\n def __call__(self): pass\n"
     "f = A()\nf.k = @@",
     "builtin_method": "f = {'a': @@}.get",
-    "singledispatch": "g = functools.singledispatch(abs)\ng.register(int, lambda x: @@)\n"
-    "def f(x): return g(x)",
     "module": "f = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))\n"
     "f[0].weight.data.fill_(@@)",
     "forest": "from sklearn.ensemble import GradientBoostingRegressor as G\n"
@@ -84,10 +103,12 @@ STATE = {
         "regex": "K = re.compile('a{@@}')",
         "path": "K = pathlib.Path('a/@@'), logging.getLogger('a')",
         "enum": "class K(enum.Enum):\n A = @@",
-        "class": "@dataclasses.dataclass\nclass K:\n a: typing.Optional[list[int]] = @@",
         "made_class": "K = dataclasses.make_dataclass('K', [('a', int, @@)])",
         "namedtuple": "K = collections.namedtuple('K', 'a')(@@)",
-        "defaultdict": "K = collections.defaultdict(lambda: @@)",
+        "keys": "K = {'a': 0, @@: 0}.keys()",
+        "values": "K = {'a': @@}.values()",
+        "items": "K = collections.OrderedDict(a=@@).items()",
+        "struct": "K = struct.Struct('<@@i')",
     }.items()
 }
 CASES = CODE | STATE
@@ -263,3 +284,107 @@ def test_functions_in_expressions_are_refused_if_polars_hides_them(monkeypatch):
     fingerprint(pl.col("a") + 1)
     with pytest.raises(CacheError, match="inside an expression"):
         fingerprint(pl.col("a").map_batches(abs))
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "@pl.api.register_expr_namespace('prep')\nclass N:\n def go(self): return @@",
+        "@pl.api.register_lazyframe_namespace('prep')\nclass N:\n def go(self): return @@",
+        "pl.DataFrame.prep = lambda self: @@",
+        "pl.Series.prep = property(lambda self: @@)",
+    ],
+)
+def test_what_the_user_adds_to_polars_counts(source, lenient):
+    def key(number):
+        try:
+            return fingerprint(build(f"{source}\ndef f(x): return x.prep", number), lenient=lenient)
+        finally:
+            for cls in (pl.Expr, pl.DataFrame, pl.Series, pl.LazyFrame):
+                if "prep" in vars(cls):
+                    del cls.prep
+                    cls._accessors.discard("prep")
+
+    assert key(1) == key(1) != key(2)
+
+
+@pytest.mark.parametrize(
+    ("source", "counts"),
+    [
+        ("def f(x): return open(PATH).read(), pl.col('a')", True),
+        ("def f(x, p=pathlib.Path(PATH)): return p.read_text()", True),
+        ("P = PATH\ndef f(x): return pl.scan_csv(P)", True),
+        ("f = (lambda p: lambda x: np.load(p))(PATH)", True),
+        ("def f(x):\n with open(PATH, 'rb') as file: return json.load(file)['w']", True),
+        ("def f(x):\n with open(str(PATH), mode='a') as file: print(x, file=file)", False),
+        ("P = pathlib.Path(PATH)\ndef f(x): print(x, file=P.open('a'))", False),
+        ("P = pathlib.Path(PATH)\ndef f(x): P.write_text(P.read_text() + 'x')", False),
+        ("def f(x): return os.path.exists(PATH)", False),
+    ],
+)
+def test_files_count_for_functions_that_only_read(source, counts, tmp_path):
+    path = tmp_path / "words"
+    function = build(source.replace("PATH", repr(str(path))))
+    path.write_text("one")
+    strict, lenient = fingerprint(function), fingerprint(function, lenient=True)
+    assert fingerprint(function) == strict
+    path.write_text("another")
+    assert (fingerprint(function) != strict) == counts
+    assert fingerprint(function, lenient=True) == lenient
+
+
+QUERIES = """
+def queries(folder, k):
+    frame = pl.DataFrame({"a": [*range(300), k], "b": "a string too long to be inlined"})
+    csv, parquet = pl.scan_csv(f"{folder}/a.csv"), pl.scan_parquet(f"{folder}/a.parquet")
+    shared = csv.filter(pl.col("a") > k).cache()
+    return [
+        frame.lazy(),
+        frame.cast({"b": pl.Categorical}).lazy().group_by("b").agg(pl.col("a").sum()),
+        csv.filter(pl.col("a").cast(str).is_in({*"abcdefghijklmnopqrstuvwxyz", str(k)})),
+        parquet.join(frame.lazy(), on="a"),
+        shared.join(shared, on="a"),
+        pl.concat([shared, parquet]),
+        parquet.select(pl.col("a").map_batches(lambda s: s + k)),
+        parquet.select(pl.col("a").map_elements(lambda v: divmod(v, k)[0], pl.Int64)),
+        csv.map_batches(lambda rows: rows.head(k)),
+        csv.group_by("a").map_groups(lambda rows: rows.head(k), {"a": pl.Int64}),
+        pl.defer(lambda: frame.head(k), schema=frame.schema),
+    ]
+f = queries
+"""
+
+
+def test_a_query_counts_by_its_plan_in_every_process_and_after_running(tmp_path):
+    script = f"{QUERIES}\nprint(*map(fingerprint_query, queries({str(tmp_path)!r}, 1)))"
+    imports = "import polars as pl\nfrom tabload.plan.fingerprint import fingerprint_query"
+    printed = subprocess.check_output([sys.executable, "-c", imports + script], text=True)
+    queries, others = (build(QUERIES)(tmp_path, k) for k in (1, 2))
+    keys = [fingerprint_query(query) for query in queries]  # the files do not exist yet
+    assert printed.split() == keys
+    assert len({*keys, *map(fingerprint_query, others)}) == 2 * len(keys)
+    pl.DataFrame({"a": [1, 2]}).write_csv(tmp_path / "a.csv")
+    pl.DataFrame({"a": [1, 2]}).write_parquet(tmp_path / "a.parquet")
+    for query, key in zip(queries, keys, strict=True):
+        derived = fingerprint_query(query.head(1))
+        query.collect_schema()
+        query.collect()
+        assert (fingerprint_query(query), fingerprint_query(query.head(1))) == (key, derived)
+
+
+def test_a_query_does_not_count_credentials():
+    def key(name, secret):
+        options = {"aws_endpoint_url": "http://127.0.0.1:1", "aws_region": secret}
+        query = pl.scan_parquet(
+            f"s3://bucket/{name}",
+            storage_options=options,
+            credential_provider=lambda: ({"aws_secret_access_key": secret}, None),
+        )
+        return fingerprint_query(query)
+
+    assert key("a", "one") == key("a", "two") != key("b", "one")
+
+
+def test_a_query_that_cannot_be_serialised_has_an_empty_key():
+    assert fingerprint_query(pl.Series([object()]).to_frame().lazy()) == ""

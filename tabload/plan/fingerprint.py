@@ -9,18 +9,16 @@ import hashlib
 import random
 import struct
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 import torch
 
 from tabload.errors import CacheError
 from tabload.plan.fingerprint_code import (
     closure,
-    code_parts,
     contents,
     library,
     library_name,
@@ -29,8 +27,18 @@ from tabload.plan.fingerprint_code import (
     unwrap,
 )
 from tabload.plan.fingerprint_data import Unhashable, expression_parts, series_parts
+from tabload.plan.fingerprint_files import files_read
+from tabload.plan.fingerprint_plan import plan_digest
+from tabload.plan.fingerprint_reach import (
+    class_annotations,
+    held_code,
+    is_code,
+    is_setting,
+    polars_extensions,
+    rebound,
+)
+from tabload.plan.fingerprint_values import value_parts
 
-_ARROW = (pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 
@@ -40,15 +48,17 @@ def fingerprint(value: object, *, lenient: bool = False) -> str:
 
     Libraries count by name and version. Nothing is unpickled, and no function in `value` is run.
 
-    With `lenient`, for users who version their cache themselves, a callable counts by its code and
-    that of its helpers but not by its state, and what cannot be fingerprinted is left out.
+    With `lenient`, for users who version their cache themselves, a callable counts by its code,
+    helpers and scalar settings but not by its state, and what cannot be fingerprinted is left out.
 
     Raises:
         CacheError: `value` reaches something that cannot be fingerprinted.
     """
-    walker = _Walker(lenient)
+    walker = _Walker(lenient, set())
     try:
-        walker.feed(value)
+        digest = walker.apart(value)
+        if walker.counters:  # a cell may have been read before the code that rebinds it was met
+            digest = _Walker(lenient, walker.counters).apart(value)
     except Exception as error:
         culprit = str(error) if isinstance(error, Unhashable) else f"a value ({error!r})"
         where = f", reached through {' -> '.join(walker.trail[-8:])}" if walker.trail else ""
@@ -56,13 +66,25 @@ def fingerprint(value: object, *, lenient: bool = False) -> str:
             f"cannot fingerprint {culprit}{where}, so a disk cache could go stale unnoticed. "
             "Use cache(..., version='1'), and change the version whenever that input changes."
         ) from error
-    return walker.digest.hexdigest()
+    return digest.hex()
+
+
+def fingerprint_query(query: pl.LazyFrame) -> str:
+    """A hex digest of the plan, its frames and, leniently, its functions; "" if it cannot be read.
+
+    The query is not run. Files count by path alone, and credentials do not count.
+    """
+    try:
+        return plan_digest(query, functools.partial(fingerprint, lenient=True))
+    except (Exception, pl.exceptions.PanicException):
+        return ""
 
 
 class _Walker:
     """Writes an unambiguous description of a value into `digest`."""
 
-    def __init__(self, lenient: bool) -> None:
+    def __init__(self, lenient: bool, counters: set[int]) -> None:
+        self.counters = counters  # the ids of the closure cells that some code rebinds
         self.digest = hashlib.sha256()
         self.trail: list[str] = []  # the names that led here, for the error
         self._lenient = lenient
@@ -72,12 +94,13 @@ class _Walker:
         self._seen: dict[int, tuple[int, object]] = {}
         self._series: dict[int, tuple[bytes, object]] = {}
         self._visits = 0
+        self._held_classes: list[type] = []
 
     def feed(self, value: Any) -> None:
         kind = type(value)
-        if self._code_only and not self._is_code(value):
-            return
-        if kind is str:
+        if self._code_only and not is_code(value):
+            self._held(value)
+        elif kind is str:
             self._write("str", value.encode("utf-8", "surrogatepass"))
         elif kind is int:
             self._write("int", hex(value).encode())
@@ -99,11 +122,33 @@ class _Walker:
         elif not self._lenient:
             self._object(value)
         else:
-            before = self.digest.copy(), self._code_only
-            try:
-                self._object(value)
-            except Exception:
-                self.digest, self._code_only = before
+            self._attempt(self._object, value)
+
+    def _attempt(self, describe: Callable[[Any], None], value: object) -> None:
+        """Leave no trace of a `value` that cannot be described."""
+        before = self.digest.copy(), self._code_only, self._in_library_object, self.trail[:]
+        known = len(self._seen)
+        try:
+            describe(value)
+        except Exception:
+            self.digest, self._code_only, self._in_library_object, self.trail = before
+            while len(self._seen) > known:
+                self._seen.popitem()
+
+    def _held(self, holder: object) -> None:
+        code, classes = held_code(holder)
+        self._held_classes += classes
+        for value in code:
+            self.feed(value)
+
+    def _whole(self, value: object) -> None:
+        """Describe `value` even where state is being left out."""
+        outer, self._code_only = self._code_only, False
+        self.feed(value)
+        self._code_only = outer
+
+    def _settings(self, items: Iterable[tuple[object, object]]) -> None:
+        self._whole([(name, value) for name, value in items if is_setting(value)])
 
     def _write(self, tag: str, data: Any = b"") -> None:
         self.digest.update(b"%s:%d:" % (tag.encode(), len(data)))
@@ -133,49 +178,23 @@ class _Walker:
         self._visits += 1
         return False
 
-    @staticmethod
-    def _is_code(value: object) -> bool:
-        code = (types.FunctionType, types.ModuleType, types.MethodType, functools.partial, type)
-        return isinstance(value, code) or unwrap(value) is not None
-
     def _object(self, value: Any) -> None:
         if isinstance(value, pl.Expr):
             tree, objects = expression_parts(value)
             # Apart, because expressions that share an object no longer do once pickled.
-            self._all("expr", [library("polars"), tree, *map(self._apart, objects)])
+            code_only, self._code_only = self._code_only, False
+            self._all("expr", [library("polars"), tree, *map(self.apart, objects)])
+            self._code_only = code_only
         elif isinstance(value, pl.Series):
             if id(value) not in self._series:  # one vocabulary may serve many columns
                 parts = (value.name, value.dtype, *series_parts(value))
-                self._series[id(value)] = self._apart(parts), value
+                self._series[id(value)] = self.apart(parts), value
             self._write("series", self._series[id(value)][0])
-        elif isinstance(value, pl.DataFrame):
-            self._all("frame", [value.height, *value.get_columns()])
-        elif isinstance(value, pl.Enum):
-            self._all("enum", series_parts(value.categories))
-        elif isinstance(value, pl.List | pl.Array):
-            self._all("list", [getattr(value, "shape", None), value.inner])
-        elif isinstance(value, pl.Struct):
-            self._all("struct", [(field.name, field.dtype) for field in value.fields])
-        elif isinstance(value, pl.DataType | np.dtype | pa.DataType):
-            self._all("dtype", [library(type(value).__module__), repr(value)])
-        elif isinstance(value, pl.LazyFrame):
-            raise Unhashable("a LazyFrame, whose sources tabload cannot see")
-        elif isinstance(value, _ARROW):
-            schema = value.type if hasattr(value, "type") else value.schema.types
-            self._all("arrow", [type(value), schema, pl.from_arrow(value)])
-        elif isinstance(value, np.ndarray):
-            self._array(value)
-        elif isinstance(value, torch.Tensor):
-            self._tensor(value)
+        elif described := value_parts(value):
+            self._all(*described)
         elif isinstance(value, set | frozenset):
-            members = b"".join(sorted(map(self._apart, value)))
+            members = b"".join(sorted(map(self.apart, value)))
             self._all("set", [type(value), getattr(value, "__dict__", None), members])
-        elif isinstance(value, types.CodeType):
-            self._all("code", code_parts(value))
-        elif isinstance(value, types.MappingProxyType):
-            self._all("mapping", value.items())
-        elif isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
-            self._all("slot", [value.__name__])
         elif isinstance(value, _RANDOM) and not self._in_library_object:
             # A fitted estimator keeps the generator that it was fitted with, which is harmless.
             raise Unhashable("a random generator (random steps belong in the loader's transform=)")
@@ -185,34 +204,15 @@ class _Walker:
             self._definition(value)
             self._code_only, self._in_library_object = outer
 
-    def _array(self, array: np.ndarray[Any, Any]) -> None:
-        self._all("array", [array.dtype, array.shape])
-        if type(array) not in (np.ndarray, np.memmap):
-            self._all("subclass", [type(array), getattr(array, "__dict__", None)])
-        array = np.asarray(array)
-        if array.dtype.names:  # field by field, since the padding holds anything
-            self._all("fields", [array[name] for name in array.dtype.names])
-        elif array.dtype.kind in "OT":
-            self.feed(array.ravel().tolist())
-        elif array.size:
-            self._write("bytes", np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-    def _tensor(self, tensor: torch.Tensor) -> None:
-        self._all("tensor", [type(tensor), str(tensor.dtype), tuple(tensor.shape)])
-        tensor = tensor.detach().cpu()
-        if tensor.layout != torch.strided:
-            tensor = tensor.to_sparse().coalesce()
-            self._all("sparse", [tensor.indices(), tensor.values()])
-        elif tensor.numel():
-            flat = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj()
-            flat = flat.resolve_neg().contiguous().as_strided([flat.numel()], [1])
-            self._array(flat.view(torch.uint8).numpy())
-
-    def _apart(self, value: object) -> bytes:
+    def apart(self, value: object) -> bytes:
         """The digest of `value` alone, leaving no mark on how later values are described."""
         outer, known, visits = self.digest, len(self._seen), self._visits
-        self.digest = hashlib.sha256()
+        self.digest, held = hashlib.sha256(), len(self._held_classes)
         self.feed(value)
+        # Last, and only if new: a function may fill a list with instances of a class that it names.
+        while len(self._held_classes) > held:
+            if id(cls := self._held_classes.pop()) not in self._seen:
+                self.feed(cls)
         while len(self._seen) > known:
             self._seen.popitem()
         own, self.digest, self._visits = self.digest.digest(), outer, visits
@@ -237,6 +237,8 @@ class _Walker:
             self._code_only |= self._lenient
             bound = type(value.__self__) if self._lenient else value.__self__
             self._all("bound", [getattr(value, "__func__", None), bound])
+            if self._lenient:
+                self._held(value.__self__)
         else:
             self._instance(value)
 
@@ -251,22 +253,28 @@ class _Walker:
         self._all("bases", [type(cls), *cls.__bases__])
         self.trail.append(f"class {cls.__name__}")
         self._named(contents(vars(cls)))
+        for annotation in class_annotations(cls):  # mostly mere hints, so never a reason to refuse
+            self._attempt(self._whole, annotation)
         self.trail.pop()
 
     def _function(self, function: types.FunctionType) -> None:
         # Not `__module__`, which `functools.wraps` copies from another function.
         owner = library(function.__globals__.get("__name__"))
         self._write("function", f"{function.__name__} {owner}".encode())
-        outer, self._code_only = self._code_only, False
-        self.feed(function.__code__)
-        self._code_only = outer or (self._lenient and not _is_plumbing(owner))
+        code = function.__code__
+        self._whole(code)
+        self._code_only |= self._lenient and not _is_plumbing(owner)
         self.trail.append(f"{function.__name__}()")
-        self._named((f"default {i}", v) for i, v in enumerate(function.__defaults__ or ()))
-        self._named((function.__kwdefaults__ or {}).items())
-        self._named(closure(function).items())
-        self._named(contents(vars(function)))
-        if not owner:
-            self._named(references(function))
+        given = [(f"default {i}", v) for i, v in enumerate(function.__defaults__ or ())]
+        given += [*(function.__kwdefaults__ or {}).items(), *closure(function).items()]
+        named = [] if owner else [*references(function), *polars_extensions(code)]
+        self._named([*given, *contents(vars(function)), *named])
+        if not owner and self._lenient:
+            cells = dict(zip(code.co_freevars, map(id, function.__closure__ or ()), strict=True))
+            self.counters.update(cells[name] for name in rebound(code))
+            self._settings(item for item in given if cells.get(item[0]) not in self.counters)
+        elif not owner:
+            self._all("files", files_read(code, [value for _, value in (*given, *named)]))
         self.trail.pop()
 
     def _instance(self, value: Any) -> None:
@@ -275,7 +283,11 @@ class _Walker:
         self.feed(cls)
         if self._lenient and callable(value) and not _is_plumbing(owner):
             self._code_only = True
-            self.feed(value.func if isinstance(value, functools.partial) else None)
+            if isinstance(value, functools.partial):
+                self._settings([*enumerate(value.args), *value.keywords.items()])
+                self._held((value.func, value.args, value.keywords))
+            else:
+                self._held(value)
             return
         if isinstance(value, enum.Enum):
             self._all("member", [value.name, value.value])

@@ -176,7 +176,7 @@ def references(function: FunctionType) -> Iterator[tuple[str, object]]:
     Attributes are followed through the user's modules, so that `config.K` counts and the rest of
     `config` does not.
     """
-    steps = list(_steps(function.__code__))
+    steps = list(instructions(function.__code__))
     imported = _imports(steps, function.__globals__.get("__package__"))
     for index, step in enumerate(steps):
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
@@ -192,11 +192,12 @@ def references(function: FunctionType) -> Iterator[tuple[str, object]]:
                     yield _follow(name, value, steps if name == names[-1] else [], index)
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """The steps of `code`, then those of the code nested in it."""
     yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _steps(constant)
+            yield from instructions(constant)
 
 
 def _is_attribute(step: dis.Instruction) -> bool:

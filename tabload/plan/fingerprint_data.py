@@ -57,20 +57,21 @@ def expression_parts(expr: pl.Expr) -> tuple[object, list[object]]:
     if not _capture_works() and (b"PLPYFN" in blob or b"\xcc\x80" in blob):
         raise Unhashable("a Python function inside an expression, with this version of polars")
     try:
-        return _flatten(_Reader(blob).read()), objects
+        return flatten(Reader(blob).read()), objects
     except (ValueError, TypeError, pl.exceptions.PolarsError):
         return blob, objects  # a form that we do not know: the bytes can miss, but never go stale
 
 
 _CAPTURING = threading.Lock()
+MARK = b"<tabload: object %d>"
 
 
-def serialize(expr: pl.Expr) -> tuple[bytes, list[object]]:
+def serialize(expr: pl.Expr | pl.LazyFrame, *, marked: bool = False) -> tuple[bytes, list[object]]:
     """Serialise `expr`, taking out the Python objects that polars would pickle.
 
     A pickle holds a function's name or its line numbers, and neither will do. polars has no way to
     list these objects, but hands each to `pickle.dumps`, so that is where they are collected.
-    Other threads pickle as usual meanwhile.
+    Other threads pickle as usual meanwhile. With `marked`, each object leaves a `MARK` behind.
     """
     objects: list[object] = []
     collector: int | None = threading.get_ident()
@@ -79,13 +80,13 @@ def serialize(expr: pl.Expr) -> tuple[bytes, list[object]]:
         if threading.get_ident() != collector:
             return dumps(value, *args, **kwargs)
         objects.append(value)
-        return b""
+        return MARK % (len(objects) - 1) if marked else b""
 
     with _CAPTURING:
         dumps = pickle.dumps
         pickle.dumps = collect  # type: ignore[assignment]
         try:
-            return expr.meta.serialize(), objects
+            return (expr.meta if isinstance(expr, pl.Expr) else expr).serialize(), objects
         finally:
             pickle.dumps = dumps
             collector = None
@@ -116,7 +117,7 @@ _SIZED = {
 _END_OF_IPC = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
 
-class _Reader:
+class Reader:
     """Reads polars' MessagePack as inert data.
 
     The bytes themselves will not do as a key: a literal is an Arrow stream that shows its chunks
@@ -162,18 +163,35 @@ class _Reader:
             kind, size = _SIZED[marker][0], self._number(_SIZED[marker][1])
         else:
             raise ValueError(f"unknown marker {marker}")
+        if kind == "array" and size > 16 and (packed := self._byte_array(size)) is not None:
+            return "value", pl.read_ipc_stream(packed) if _is_ipc(packed) else packed
         if kind in ("map", "array"):
             return kind, size
         data = self._take(size)
         if kind == "str":
             return "value", str(data, "utf-8")
-        if size > 16 and data[:4] == _END_OF_IPC[:4] and data[-8:] == _END_OF_IPC:
+        if _is_ipc(data):
             return "value", pl.read_ipc_stream(bytes(data)).to_series()
         if bytes(data[:6]) == b"PLPYFN":
             # A function's second setting is its output type, which polars notes at first use.
-            declared, _, *settings = _Reader(bytes(data[6:])).read()
-            return "value", [declared, *settings]
+            function = Reader(bytes(data[6:]))
+            declared, _, *settings = function.read()
+            return "value", [declared, *settings, bytes(function._rest)]
         return "value", bytes(data)
+
+    def _byte_array(self, size: int) -> bytes | None:
+        """The next `size` values at once, if all are bytes. A plan holds whole frames this way."""
+        window = bytes(self._rest[: 2 * size])
+        # A byte from 0x80 on follows the marker 0xCC, and may itself be 0xCC.
+        markers = np.frombuffer(window.replace(b"\xcc\xcc", b"\xcc\x00"), np.uint8) == 0xCC
+        values = np.frombuffer(window, np.uint8)[~markers][:size]
+        high = int(np.count_nonzero(values >= 0x80))
+        if len(values) < size or np.count_nonzero(markers[: size + high]) != high:
+            return None
+        if markers[size + high - 1]:  # it belongs to whatever follows
+            return None
+        self._take(size + high)
+        return bytes(values)
 
     def _take(self, size: int) -> memoryview:
         taken, self._rest = self._rest[:size], self._rest[size:]
@@ -181,6 +199,10 @@ class _Reader:
 
     def _number(self, layout: str) -> Any:
         return struct.unpack(">" + layout, self._take(struct.calcsize(">" + layout)))[0]
+
+
+def _is_ipc(data: bytes | memoryview) -> bool:
+    return len(data) > 16 and data[:4] == _END_OF_IPC[:4] and data[-8:] == _END_OF_IPC
 
 
 def _sort_sets(node: dict[Any, Any]) -> dict[Any, Any]:
@@ -198,7 +220,8 @@ def _sort_sets(node: dict[Any, Any]) -> dict[Any, Any]:
     return node
 
 
-def _flatten(tree: object) -> list[object]:
+def flatten(tree: object) -> list[object]:
+    """The nodes of `tree` in one list, so that walking them needs no recursion."""
     flat: list[object] = []
     pending = [tree]
     while pending:
