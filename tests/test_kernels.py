@@ -136,3 +136,13 @@ def test_python_runs_while_a_kernel_does():
         seen_half_done = out[0] >= 0 > out[-1]
     thread.join()
     assert seen_half_done
+
+
+@pytest.mark.parametrize("widths", [[4] * 9, [1, 8, 300]])
+def test_interleave_of_more_than_the_cache_holds(widths):
+    layout, stride = places(widths, 0)
+    rows = (5 << 20) // stride + 1
+    fields = tuple((at, width, noise(at, rows, width)) for at, width in layout)
+    unaligned = np.zeros(rows * stride + 3, np.uint8)[3:]
+    native.interleave(unaligned, stride, fields)
+    assert np.array_equal(unaligned, np.hstack([column for _, _, column in fields]).ravel())

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import polars as pl
 from torch.utils.data import Dataset
@@ -66,7 +66,7 @@ class TableDataset(Dataset[Batch], Columnar):
 
     def filter(self, *predicates: Expressions, **equal_to: Any) -> TableDataset:
         """Keep the rows where every predicate is true."""
-        masks: list[Any] = [pl.Series(values=p) if _is_mask(p) else p for p in predicates]
+        masks: list[Any] = [pl.Series(p) if _is_mask(p) else p for p in predicates]
         exprs = [term.plain() for term in parse(masks)]
         exprs += [pl.col(name).eq(value) for name, value in equal_to.items()]
         if not exprs:
@@ -253,7 +253,7 @@ class TableDataset(Dataset[Batch], Columnar):
         return digest(self._table.identity(), len(self), *self._table.schema).hex()
 
 
-def _is_mask(predicate: object) -> bool:
+def _is_mask(predicate: object) -> TypeGuard[Sequence[bool]]:
     return isinstance(predicate, list | tuple) and all(type(item) is bool for item in predicate)
 
 

@@ -14,8 +14,9 @@ from tabload.batch.columns import Locate, nowhere
 from tabload.errors import CacheError
 from tabload.forking import require_polars
 from tabload.hashing import digest
-from tabload.plan.fingerprint import fingerprint
+from tabload.plan.fingerprint import fingerprint, fingerprint_query
 from tabload.plan.steps import MapBatches, Select, Step
+from tabload.sources import LazySource
 from tabload.sources.files import FileSource
 from tabload.sources.table import Note, Origin, Rows, Source, Table
 from tabload.store.directory import open_or_build
@@ -55,6 +56,13 @@ class Recipe:
                 self._table = self._apply() if self._table is None else self._table
         return self._table
 
+    def afresh(self) -> Recipe:
+        """The same steps with nothing kept from earlier runs, when functions may have differed."""
+        if self.parent is None or (isinstance(self.step, Cache) and self.step.directory):
+            return self
+        parent = self.parent.afresh()
+        return parent if isinstance(self.step, Cache) else Recipe(self.step, parent)
+
     def in_memory(self) -> Stored:
         table = self.table
         stored = Stored(materialise(table), table.notes, table.identity, table.locate)
@@ -70,9 +78,10 @@ class Recipe:
             try:
                 return step.cache_key()
             except CacheError:
-                if trusting:
-                    return step.address()
-                raise
+                if not trusting:
+                    raise
+            query = step.query if isinstance(step, LazySource) else None
+            return digest(step.address(), "" if query is None else fingerprint_query(query)).hex()
         assert self.parent is not None
         if isinstance(step, Cache):
             if step.directory is None:
@@ -165,7 +174,7 @@ class Cached(Table):
         used: list[Table] = []
 
         def table() -> Table:
-            used.append(source.table)
+            used.append(source.afresh().table)
             return used[0]
 
         store = open_or_build(directory, Recipe(self._cache, source).key(), table)

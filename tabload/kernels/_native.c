@@ -4,6 +4,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -206,15 +207,35 @@ static void interleave_four(char *out, size_t stride, const Field *field, size_t
 }
 #endif
 
+/* Stores that bypass the cache, so that the memory is not read only to be overwritten. */
+static void write_through(char *to, const char *from, size_t n) {
+    size_t done = MIN(-(uintptr_t)to % 16, n);
+    memcpy(to, from, done);
+#ifdef __SSE2__
+    for (; done + 16 <= n; done += 16)
+        _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
+#endif
+    memcpy(to + done, from + done, n - done);
+}
+
+static int fill_every_byte(const Field *fields, size_t count, size_t stride) {
+    size_t end = 0;
+    for (size_t f = 0; f < count && fields[f].offset == end; f++) end += fields[f].width;
+    return end == stride;
+}
+
 static void interleave_rows(char *records, size_t stride, size_t rows, const Field *fields,
                             size_t count) {
+    enum { LARGER_THAN_CACHE = 4 << 20 };
     /* A tile of records stays in cache while each column visits it. */
     size_t tile = stride <= 256 ? 128 : 64;
+    int large = rows * stride > LARGER_THAN_CACHE && stride <= 8192;
+    char *staging = large && fill_every_byte(fields, count, stride) ? malloc(tile * stride) : NULL;
     for (size_t base = 0; base < rows; base += tile) {
         size_t n = MIN(tile, rows - base);
         for (size_t f = 0; f < count; f++) {
             size_t width = fields[f].width;
-            char *out = records + base * stride + fields[f].offset;
+            char *out = (staging ? staging : records + base * stride) + fields[f].offset;
 #ifdef __SSE2__
             if (f + 4 <= count && four_adjacent_words(fields + f)) {
                 interleave_four(out, stride, fields + f, base, n);
@@ -226,7 +247,12 @@ static void interleave_rows(char *records, size_t stride, size_t rows, const Fie
 #define SCATTER(w) for (size_t i = 0; i < n; i++) copy(out + i * stride, in + i * w, w)
             BY_WIDTH(width, SCATTER)
         }
+        if (staging) write_through(records + base * stride, staging, n * stride);
     }
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+    free(staging);
 }
 
 static PyObject *interleave(PyObject *self, PyObject *args) {

@@ -17,6 +17,7 @@ from tabload.sampling.windows import Windowed
 # These decide the default window, and so the order for a given seed.
 _WINDOW_ROWS = 1 << 20
 _WINDOW_BYTES = 512 << 20
+_SMALL_GROUP_BYTES = 4 << 20
 
 
 def choose_order(settings: Settings) -> Order:
@@ -26,14 +27,15 @@ def choose_order(settings: Settings) -> Order:
     if settings.shuffle != "window":
         return Uniform(len(dataset)) if settings.shuffle else Sequential(len(dataset))
     if isinstance(dataset, Columnar):
-        return Windowed(*dataset._groups(), settings.window_rows or _default_window(dataset))
+        rows = settings.window_rows or min(_rows_in(_WINDOW_BYTES, dataset), _WINDOW_ROWS)
+        return Windowed(*dataset._groups(), rows, _rows_in(_SMALL_GROUP_BYTES, dataset))
     return Windowed(np.array([0, len(dataset)]), True, settings.window_rows or _WINDOW_ROWS)
 
 
-def _default_window(dataset: Columnar) -> int:
+def _rows_in(size: int, dataset: Columnar) -> int:
     """A power of two, so that it does not move with the last digits of an estimate."""
-    fitting = int(_WINDOW_BYTES / max(dataset._row_bytes(), 1)) or 1
-    return min(1 << (fitting.bit_length() - 1), _WINDOW_ROWS)
+    fitting = int(size / max(dataset._row_bytes(), 1)) or 1
+    return 1 << (fitting.bit_length() - 1)
 
 
 def describe_order(settings: Settings) -> str:

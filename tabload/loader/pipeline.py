@@ -29,11 +29,12 @@ from tabload.workers.depth import DEFAULT_BUDGET_BYTES, Depth
 from tabload.workers.prefetch import Inline, Outcome, Prefetcher
 
 # A fetch is large enough to hide a task's fixed cost, about 0.3 ms with its thread switches.
-_FETCH_BYTES = 8 << 20
+_FETCH_BYTES = 16 << 20
 _FETCH_ROWS = 1 << 17
-_FETCH_BATCHES = 256
+_FETCH_BATCHES = 512
 # How much is decoded at a time, for each reading thread, when a table is read in order.
 _SEQUENTIAL_BYTES = 24 << 20
+_STREAMED_AHEAD_BYTES = 32 << 20
 
 _passes = itertools.count()
 
@@ -105,7 +106,7 @@ class Pipeline:
         if isinstance(fetcher, TableFetcher):
             fetcher.trusting = schedule is not None
         if settings.kind == "table" and not streams:
-            self._fusing = _fusing(settings, position.legs[-1].size, _FETCH_ROWS)
+            self._fusing = _fusing(settings, position.legs[-1].size, _FETCH_ROWS, self._budget)
             if _jumps_about(settings):
                 tables_in(dataset)[0]._check_fits()
         allocate: Allocate = fresh
@@ -158,9 +159,10 @@ class Pipeline:
             most = int(readers * _SEQUENTIAL_BYTES / max(dataset._row_bytes(), 8)) + 1
             most = min(most, settings.window_rows or most)
             visits = sequential_visits(positions, dataset._groups()[0], most, readers)
-        # The next window is the buffer here, so what is fetched ahead need not outgrow one.
-        self._fusing = _fusing(settings, self._position.legs[-1].size, most // 4)
-        self._budget = min(max(int(most * dataset._row_bytes()), 4 * _FETCH_BYTES), self._budget)
+        # The next window is the buffer here, so what is fetched ahead need not grow far.
+        share = int(most * dataset._row_bytes()) // 8
+        self._budget = min(max(share, _STREAMED_AHEAD_BYTES), self._budget)
+        self._fusing = _fusing(settings, self._position.legs[-1].size, most // 4, self._budget)
         untouched = {name for name, note in dataset._column_notes().items() if note.arrow}
         # One more than the workers, since a thread idles while polars decodes for it.
         readers = settings.workers + 1 if settings.workers else 0
@@ -235,7 +237,7 @@ def _streams(settings: Settings) -> bool:
     return settings.shuffle == "window" or not settings.dataset._is_stored()
 
 
-def _fusing(settings: Settings, batch_size: int, most_rows: int) -> tasks.Fusing:
+def _fusing(settings: Settings, batch_size: int, most_rows: int, budget: int) -> tasks.Fusing:
     [table], transform = tables_in(settings.dataset), settings.transform
     counted = settings.context is not None or settings.prefetch_factor is not None
     # Without workers, the user's code shares the loop's generators, so it must not run ahead.
@@ -247,7 +249,7 @@ def _fusing(settings: Settings, batch_size: int, most_rows: int) -> tasks.Fusing
         return tasks.Fusing(1, False)
     if settings.batch_size is None and settings.built_in is None:
         batch_size = getattr(settings.foreign, "batch_size", None) or 4096  # a guess must do
-    budget = (settings.prefetch_bytes or DEFAULT_BUDGET_BYTES) // (2 * max(settings.workers, 1))
+    budget = (settings.prefetch_bytes or budget) // (2 * max(settings.workers, 1))
     rows = min(min(_FETCH_BYTES, budget) / max(table._row_bytes(), 1), _FETCH_ROWS, most_rows)
     return tasks.Fusing(min(int(rows / batch_size), _FETCH_BATCHES) or 1, bool(transform.functions))
 

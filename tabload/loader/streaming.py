@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class Streamer:
         if readers:
             self.threads = ThreadPool(Work(operator.call, None), readers, any_worker=True)
         self._visits = visits
-        self._upcoming = self._open([])
+        self._upcoming = self._open(None)
         self._window: _Window | None = None
         self._used = 0
 
@@ -51,7 +52,7 @@ class Streamer:
             if self._window is None or self._used == self._window.size:
                 assert self._upcoming is not None
                 self._window, self._used = self._upcoming, 0
-                self._upcoming = self._window.following = self._open(self._window.loads)
+                self._upcoming = self._window.following = self._open(self._window)
             count = min(rows, self._window.size - self._used)
             parts.append((self._window, self._used, self._used + count))
             self._used, rows = self._used + count, rows - count
@@ -62,17 +63,18 @@ class Streamer:
         if self.threads is not None:
             self.threads.close()
 
-    def _open(self, earlier: list[Future[None]]) -> _Window | None:
+    def _open(self, earlier: _Window | None) -> _Window | None:
         visit = next(self._visits, None)
         return None if visit is None else _Window(self, visit, earlier)
 
 
 class _Window:
-    def __init__(self, streamer: Streamer, visit: Visit, earlier: list[Future[None]]) -> None:
+    def __init__(self, streamer: Streamer, visit: Visit, earlier: _Window | None) -> None:
         self.visit, self.size = visit, visit.stop - visit.start
         self.following: _Window | None = None
         self.loads: list[Future[None]] = []
-        self._streamer, self._earlier = streamer, earlier
+        self._streamer, self._earlier = streamer, earlier.loads if earlier else []
+        self._before = weakref.ref(earlier) if earlier else lambda: None
         self._buffer: Buffer | None = None
         self._reader: Reader | None = None
         self._lock = threading.Lock()
@@ -98,7 +100,7 @@ class _Window:
                 place += size
             self._buffer = buffer
 
-    def reader(self, reached: int) -> Reader:
+    def reader(self) -> Reader:
         if self._reader is None:
             self.start()
             for load in self.loads:
@@ -106,10 +108,12 @@ class _Window:
             with self._lock:
                 assert self._buffer is not None
                 self._reader = self._buffer.finish() if self._reader is None else self._reader
-        # Not at once, so that the window before this one has been let go.
-        if self.following and self._streamer.threads and reached > self.size // 8:
-            self.following.start()
         return self._reader
+
+    def read_ahead(self) -> None:
+        """Start on the next window once the one before has gone, so that it takes its memory."""
+        if self.following and self._streamer.threads and self._before() is None:
+            self.following.start()
 
 
 def _load(
@@ -133,26 +137,32 @@ class WindowFetcher(Fetcher):
 
     def wait(self, sizes: list[int]) -> tuple[None, list[int]]:
         """A task's `rows`: the wait comes before the clock of the gather starts."""
-        for window, _, stop in self.parts:
-            window.reader(stop)
+        for window, _, _ in self.parts:
+            window.reader()
+        self.parts[-1][0].read_ahead()
         return None, sizes
 
     def raw(self, indices: Any) -> pl.DataFrame:
-        frames = (
-            w.reader(stop).frame(w.visit.places(start, stop)) for w, start, stop in self.parts
-        )
-        return pl.concat(frames)
+        frame = self._frame()
+        self.parts = []  # a finished task may wait long for the consumer, and its window need not
+        return frame
 
     def batches(self, indices: Any, sizes: Sequence[int], allocate: Allocate) -> Batches:
         if len(self.parts) > 1:
-            columns = convert_table(self.raw(indices), self.untouched, self._locate)
-            return Bundle(columns, sizes, allocate)
-        [(window, start, stop)] = self.parts
-        return window.reader(stop).bundle(window.visit.places(start, stop), sizes, allocate)
+            columns = convert_table(self._frame(), self.untouched, self._locate)
+            bundle = Bundle(columns, sizes, allocate)
+        else:
+            [(window, start, stop)] = self.parts
+            bundle = window.reader().bundle(window.visit.places(start, stop), sizes, allocate)
+        self.parts = []
+        return bundle
+
+    def _frame(self) -> pl.DataFrame:
+        return pl.concat(w.reader().frame(w.visit.places(a, b)) for w, a, b in self.parts)
 
     def _locate(self, row: int) -> str | None:
         for window, start, stop in self.parts:
             if row < stop - start:
-                return window.reader(stop).locate(int(window.visit.places(start, stop)[row]))
+                return window.reader().locate(int(window.visit.places(start, stop)[row]))
             row -= stop - start
         return None

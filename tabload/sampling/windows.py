@@ -50,14 +50,16 @@ class Visit:
 
 
 class Windowed:
-    def __init__(self, groups: Rows, seekable: bool, window_rows: int) -> None:
+    def __init__(self, groups: Rows, seekable: bool, window_rows: int, small_rows: int = 0) -> None:
+        """`small_rows`: groups up to this size are cheap to keep open, whatever the window."""
         self.rows, self.window_rows = int(groups[-1]), window_rows
         step = max(window_rows // _BLOCKS_IN_A_WINDOW, 1)
         grid = np.append(np.arange(0, self.rows, step), self.rows)
         self.blocks = grid if seekable else np.unique(groups[np.searchsorted(groups, grid)])
         # Each strand keeps a group open, so groups larger than the window get fewer strands.
         largest = int(np.diff(grid if seekable else groups).max(initial=1))
-        self.strands = max(min(_STRANDS, _STRANDS * window_rows // largest, window_rows), 1)
+        affordable = _STRANDS * max(window_rows, small_rows) // largest
+        self.strands = max(min(_STRANDS, affordable, window_rows), 1)
 
     def schedule(self, seed: int, epoch: int, legs: Sequence[Leg], rank: int) -> WindowSchedule:
         return WindowSchedule(self, (seed, epoch), legs, rank)

@@ -277,7 +277,7 @@ class FileSource(Source, Generic[F]):
         # The key of what was opened must not fetch old rows for files that have changed since.
         parallel_map(File.check, files, 1 if files[0].storage.local else self._threads)
         states = [(f.file.shown, f.file.stamp, f.digest) for f in self._footers]
-        return digest(self._address, states, self._texts)
+        return digest(type(self).__name__, states, self._texts)
 
     def address(self) -> str:
         return self._address

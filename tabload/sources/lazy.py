@@ -30,7 +30,7 @@ class LazySource(Source):
     seekable = True
 
     def __init__(self, frame: pl.LazyFrame) -> None:
-        self._query: pl.LazyFrame | None = frame.clone()
+        self.query: pl.LazyFrame | None = frame.clone()
         try:
             self._schema = frame.collect_schema()
         except (pl.exceptions.PolarsError, OSError) as error:
@@ -67,9 +67,9 @@ class LazySource(Source):
 
     def address(self) -> str:
         if self._address is None:
-            assert self._query is not None
+            assert self.query is not None
             # Estimates follow the files' sizes, and ids and addresses differ between processes.
-            plan = self._query.explain(optimized=False)
+            plan = self.query.explain(optimized=False)
             plan = re.sub(r"ESTIMATED ROWS: \d+|\bid: [\w-]+|\b0x[0-9a-f]{8,}", "", plan)
             self._address = digest("lazy", describe(self._schema), plan)
         return self._address
@@ -94,11 +94,11 @@ class LazySource(Source):
             return self._rows
 
     def _run(self) -> pl.DataFrame:
-        assert self._query is not None
+        assert self.query is not None
         indices = [i for i, name in enumerate(self._schema) if name in self._columns]
         if not indices:
-            return pl.DataFrame(height=self._query.select(pl.len()).collect().item())
-        query = self._query.select(pl.nth(indices))
+            return pl.DataFrame(height=self.query.select(pl.len()).collect().item())
+        query = self.query.select(pl.nth(indices))
         empty = pl.DataFrame(schema=query.collect_schema())
         if pl.Object in empty.dtypes:
             return query.collect()
@@ -119,7 +119,7 @@ class LazySource(Source):
     def __getstate__(self) -> dict[str, Any]:
         self.address()
         state = self.__dict__.copy()
-        state.update(_rows=self._result(), _query=None, _narrowings={})
+        state.update(_rows=self._result(), query=None, _narrowings={})
         del state["_lock"]
         return state
 

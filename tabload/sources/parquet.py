@@ -24,8 +24,10 @@ from tabload.sources.unify import Layout
 _PARKED = 20
 # Below this, polars' cost per call outweighs its speed.
 _POLARS_MIN_BYTES = 256 << 10
-# polars fetches whole column chunks for any slice of a group, so larger groups need a cursor.
+# polars fetches whole column chunks for any slice of a group, so larger groups, and finer
+# slices, need a cursor.
 _POLARS_MAX_GROUP_BYTES = 6 * PIECE_BYTES
+_POLARS_MOST_SLICES = 24
 
 
 class ParquetSource(FileSource[ParquetFooter]):
@@ -63,7 +65,8 @@ class ParquetSource(FileSource[ParquetFooter]):
                     f"a row of {footer.file.shown} would decode to {row_bytes:,.0f} bytes, and the "
                     f"limit is {MAX_ROW_BYTES:,}. Select fewer columns, or split the values."
                 )
-            if plain and self._suits_polars(footer, groups, size, columns):
+            sliver = (end - start) * _POLARS_MOST_SLICES < last - first
+            if plain and not sliver and self._suits_polars(footer, groups, size, columns):
                 # Equal steps, so that a group just over a piece leaves no crumb.
                 steps = max(round((end - start) * row_bytes / PIECE_BYTES + 0.25), 1)
                 rows = -((start - end) // steps)

@@ -24,21 +24,28 @@ UNFINISHED = ".building"
 def open_or_build(directory: Path, key: str, table: Callable[[], Table]) -> DiskStore:
     folder = directory / key
     with contextlib.suppress(DamagedError):
-        return DiskStore(folder)  # takes no lock, so a read-only directory works
+        return _open(folder)  # takes no lock, so a read-only directory works
     with _explained(directory):
         directory.mkdir(parents=True, exist_ok=True)
         lock = _lock(directory, key)
         lock.acquire()
     try:
         try:
-            return DiskStore(folder)
+            return _open(folder)
         except DamagedError as damage:
             if folder.is_dir() and any(own_files(folder)):
                 warnings.warn(f"rebuilding a damaged cache: {damage}", stacklevel=2)
         _build(folder, table())
         return DiskStore(folder)
     finally:
-        lock.release()
+        _release(lock)
+
+
+def _open(folder: Path) -> DiskStore:
+    store = DiskStore(folder)
+    if store.manifest.key != folder.name:
+        raise DamagedError(f"{folder} holds the files of entry {store.manifest.key}")
+    return store
 
 
 def is_entry(folder: Path) -> bool:
@@ -69,11 +76,15 @@ def is_locked(folder: Path) -> bool:
 
 def remove_entry(folder: Path) -> bool:
     """Delete an entry, unless it is being built. Processes that have it mapped carry on."""
+    lock = _lock(folder.parent, folder.name.removesuffix(UNFINISHED))
     try:
-        with _lock(folder.parent, folder.name.removesuffix(UNFINISHED)).acquire(blocking=False):
-            _remove(folder)
+        lock.acquire(blocking=False)
     except Timeout:
         return False
+    try:
+        _remove(folder)
+    finally:
+        _release(lock)
     return True
 
 
@@ -106,6 +117,13 @@ def _build(folder: Path, table: Table) -> None:
 
 def _lock(directory: Path, key: str) -> FileLock:
     return FileLock(directory / f"{key}.lock")
+
+
+def _release(lock: FileLock) -> None:
+    """Deleted while held: filelock makes a waiter that gets a deleted file try again."""
+    with contextlib.suppress(OSError):
+        Path(lock.lock_file).unlink()
+    lock.release()
 
 
 def own_files(folder: Path) -> Iterator[Path]:

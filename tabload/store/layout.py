@@ -95,7 +95,10 @@ def _item_type(kind: pa.DataType) -> pa.DataType | None:
 
 
 def _padded(width: int) -> int:
-    """Rounded up to where records straddle fewer cache lines, if that costs under 15%."""
+    """Rounded up to where records straddle fewer cache lines, if that costs under 15%.
+
+    Past four lines, one more matters little.
+    """
     unit = min(1 << max(width - 1, 0).bit_length(), 32)
     padded = -(-width // unit) * unit
-    return max(padded if padded <= 1.15 * width else width, 1)
+    return max(padded if padded <= min(1.15 * width, 256) else width, 1)

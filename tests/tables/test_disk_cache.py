@@ -91,7 +91,7 @@ def test_a_killed_builder_leaves_no_entry_lock_or_lasting_litter(big):
 
 def test_a_full_disk_is_explained_and_leaves_nothing(big):
     assert "Free some disk space" in output(start(BUILD, big, 5_000_000))
-    assert folders(big / "cache") == []
+    assert list((big / "cache").iterdir()) == []
 
 
 def test_a_rewrite_with_the_same_size_footer_and_time_misses(tmp_path):
@@ -263,3 +263,24 @@ def test_a_memory_cache_outlives_its_files(source, tmp_path):
     (tmp_path / "a.parquet").unlink()
     assert loader.state_dict() == expected
     assert ids(loader) == list(range(100))
+
+
+def test_an_entry_is_not_built_from_what_an_earlier_function_gave(source, tmp_path):
+    factor = [1]
+    table = source.map_batches(lambda f: f.select(pl.col("id") * factor[0])).cache().sort("id")
+    assert ids([table[[1]]]) == [1]
+    factor[0] = -2
+    assert ids([table.cache(tmp_path / "cache")[[0]]]) == [-198]
+
+
+def test_lazy_frames_under_one_version_do_not_share_an_entry(tmp_path):
+    frames = [pl.LazyFrame({"id": range(rows)}) for rows in (3, 1)]
+    assert [len(tl.from_polars(frame).cache(tmp_path, version=1)) for frame in frames] == [3, 1]
+
+
+def test_another_entrys_files_are_not_served(source, tmp_path):
+    ours, other = (table.cache(tmp_path / "cache").cache_path for table in (source, source.head(5)))
+    shutil.rmtree(ours)
+    shutil.copytree(other, ours)
+    with pytest.warns(UserWarning, match="holds the files of"):
+        assert len(source.cache(tmp_path / "cache")) == 100

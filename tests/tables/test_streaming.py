@@ -143,3 +143,8 @@ def test_a_table_that_will_not_fit_fails_early_with_both_remedies(tmp_path, read
         with pytest.warns(UserWarning, match='"window"'):
             assert sorted(ids(tl.DataLoader(dataset, 1000, True))) == list(range(ROWS))
     assert len(ids(tl.DataLoader(cached, 1000, "window", window_rows=1000))) == ROWS
+
+
+def test_a_window_smaller_than_a_row_group_still_draws_on_16(tmp_path):
+    loader = tl.DataLoader(write(tmp_path, 1000), 160, "window", window_rows=160)
+    assert len((next(iter(loader))["id"] // 1000).unique()) >= 16
