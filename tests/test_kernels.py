@@ -12,7 +12,7 @@ from tabload.kernels import twins
 
 native = pytest.importorskip("tabload.kernels._native")
 either = pytest.mark.parametrize("kernel", [native, twins], ids=["c", "numpy"])
-widths = st.lists(st.sampled_from([0, 1, 2, 3, 4, 4, 4, 4, 7, 8, 16, 31, 52, 257]), max_size=12)
+widths = st.lists(st.sampled_from([0, 1, 2, 3, 4, 4, 4, 4, 7, 8, 16, 31, 52, 257, 515]), max_size=12)
 seeds = st.integers(0, 2**32)
 KEYS = np.arange(12, dtype=np.uint32)
 
@@ -138,11 +138,16 @@ def test_python_runs_while_a_kernel_does():
     assert seen_half_done
 
 
-@pytest.mark.parametrize("widths", [[4] * 9, [1, 8, 300]])
-def test_interleave_of_more_than_the_cache_holds(widths):
+@pytest.mark.parametrize("widths", [[4] * 9, [1, 8, 300], [2000], [3, 528]])
+def test_more_than_the_cache_holds(widths):
     layout, stride = places(widths, 0)
     rows = (5 << 20) // stride + 1
     fields = tuple((at, width, noise(at, rows, width)) for at, width in layout)
     unaligned = np.zeros(rows * stride + 3, np.uint8)[3:]
     native.interleave(unaligned, stride, fields)
     assert np.array_equal(unaligned, np.hstack([column for _, _, column in fields]).ravel())
+    indices = np.random.default_rng(0).permutation(rows)
+    gathered = tuple((at, width, np.empty_like(column)) for at, width, column in fields)
+    native.gather(unaligned, stride, indices, gathered)
+    for (_, _, column), (_, _, out) in zip(fields, gathered, strict=True):
+        assert np.array_equal(out, column[indices])

@@ -8,6 +8,9 @@
 #include <string.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
+#define FINISH_BYPASSING_STORES() _mm_sfence()
+#else
+#define FINISH_BYPASSING_STORES() ((void)0)
 #endif
 
 #ifdef __GNUC__
@@ -22,7 +25,7 @@
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-enum { LINE = 64, ROUNDS = 6 };
+enum { LINE = 64, LARGER_THAN_CACHE = 4 << 20, ROUNDS = 6 };
 
 /* Buffers may be unaligned. */
 INLINE uint64_t load64(const void *base, size_t i) {
@@ -108,20 +111,37 @@ static Field *parse_fields(PyObject *tuple, const char *format, Py_ssize_t strid
 
 /* ---- gather ---- */
 
-enum { LARGEST_TILE = 16 };
+enum { LARGEST_TILE = 16, LONG_FIELD = 8 * LINE };
+
+/* Copies a long field while fetching the same of a later row, one line for each line. With
+ * `bypass`, `to` and `n` are multiples of 16, and the stores skip the cache. */
+static void copy_long(char *to, const char *from, size_t n, uintptr_t later, int bypass) {
+    size_t done = 0;
+#ifdef __SSE2__
+    for (; bypass && done < n; done += 16) {
+        if (done % LINE == 0) PREFETCH(later + done);
+        _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
+    }
+#endif
+    for (; done + LINE <= n; done += LINE) {
+        PREFETCH(later + done);
+        memcpy(to + done, from + done, LINE);
+    }
+    copy(to + done, from + done, n - done);
+}
 
 /* A record is fetched in two stages. Its first line, asked for early, takes the TLB miss alone;
  * asking for all its lines at once ties up a miss buffer for each during the page walk. */
 INLINE int gather_tiles(const char *records, size_t stride, size_t available, const void *indices,
                         size_t rows, const Field *fields, size_t count, const size_t tile) {
-    enum { MOST_BYTES = 8 * LINE };
-    const size_t near = 8 + tile, far = 16 + 2 * tile;
+    const size_t near = 4 + tile, far = 12 + 2 * tile;
     size_t first = stride, last = 0; /* fetch only the part of a record that is wanted */
     for (size_t f = 0; f < count; f++) {
         first = MIN(first, fields[f].offset);
         if (fields[f].offset + fields[f].width > last) last = fields[f].offset + fields[f].width;
     }
-    size_t reach = last > first ? MIN(last - first, MOST_BYTES) : 1;
+    size_t reach = last > first ? MIN(last - first, LONG_FIELD) : 1;
+    if (count == 1 && reach == LONG_FIELD) reach = 1; /* `copy_long` fetches the rest */
     for (size_t base = 0; base < rows; base += tile) {
         const char *row[LARGEST_TILE];
         size_t n = MIN(tile, rows - base);
@@ -141,6 +161,15 @@ INLINE int gather_tiles(const char *records, size_t stride, size_t available, co
         for (size_t f = 0; f < count; f++) {
             size_t offset = fields[f].offset, width = fields[f].width;
             char *out = (char *)fields[f].column.buf + base * width;
+            if (width >= LONG_FIELD) {
+                int bypass = ((uintptr_t)out | width) % 16 == 0 && rows * width > LARGER_THAN_CACHE;
+                for (size_t i = 0; i < n; i++) {
+                    uint64_t later = load64(indices, MIN(base + i + 4, rows - 1));
+                    copy_long(out + i * width, row[i] + offset, width,
+                              (uintptr_t)records + later * stride + offset, bypass);
+                }
+                continue;
+            }
 #define GATHER(w) for (size_t i = 0; i < n; i++) copy(out + i * w, row[i] + offset, w)
             BY_WIDTH(width, GATHER)
         }
@@ -151,9 +180,12 @@ INLINE int gather_tiles(const char *records, size_t stride, size_t available, co
 /* Small tiles keep the prefetches evenly paced. Large ones spread the cost of many fields. */
 static int gather_rows(const char *records, size_t stride, size_t available, const void *indices,
                        size_t rows, const Field *fields, size_t count) {
-    if (stride > LINE && count <= 8)
-        return gather_tiles(records, stride, available, indices, rows, fields, count, 4);
-    return gather_tiles(records, stride, available, indices, rows, fields, count, LARGEST_TILE);
+    int status =
+        stride > LINE && count <= 8
+            ? gather_tiles(records, stride, available, indices, rows, fields, count, 4)
+            : gather_tiles(records, stride, available, indices, rows, fields, count, LARGEST_TILE);
+    FINISH_BYPASSING_STORES();
+    return status;
 }
 
 static PyObject *gather(PyObject *self, PyObject *args) {
@@ -226,7 +258,6 @@ static int fill_every_byte(const Field *fields, size_t count, size_t stride) {
 
 static void interleave_rows(char *records, size_t stride, size_t rows, const Field *fields,
                             size_t count) {
-    enum { LARGER_THAN_CACHE = 4 << 20 };
     /* A tile of records stays in cache while each column visits it. */
     size_t tile = stride <= 256 ? 128 : 64;
     int large = rows * stride > LARGER_THAN_CACHE && stride <= 8192;
@@ -249,9 +280,7 @@ static void interleave_rows(char *records, size_t stride, size_t rows, const Fie
         }
         if (staging) write_through(records + base * stride, staging, n * stride);
     }
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
+    FINISH_BYPASSING_STORES();
     free(staging);
 }
 
