@@ -20,7 +20,7 @@ import tabload as tl
 from benchmarks.tables import TABLES
 
 CLICKS, ROW_BYTES = TABLES["clicks"], 160
-CAP_BYTES = 2000 << 20
+CAP_BYTES = 2000 << 20  # a third of the larger table
 
 
 def resident(field):

@@ -33,6 +33,17 @@ class Bursty:
         return rows
 
 
+class Remote:
+    """Waits 5 ms for each batch, as a dataset over a network would."""
+
+    def __len__(self) -> int:
+        return 200
+
+    def __getbatch__(self, rows: Any) -> Any:
+        time.sleep(0.005)
+        return rows
+
+
 class Items:
     def __init__(self, rows: int) -> None:
         self.values = np.zeros((rows, 40), np.float32)
@@ -70,6 +81,7 @@ def waiting(table: tl.TableDataset, repeats: int) -> None:
         "table, batch 4096": (table, {"batch_size": 4096}),
         "table, batch 32768": (table, {"batch_size": 32768}),
         "table with a transform": (table, {"batch_size": 4096, "transform": augment}),
+        "a dataset that waits": (Remote(), {}),
         "per-item, on a process": (Items(len(table) // 16), {"batch_size": 1024}),
     }
     for name, (dataset, options) in cases.items():

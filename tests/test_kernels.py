@@ -12,7 +12,9 @@ from tabload.kernels import twins
 
 native = pytest.importorskip("tabload.kernels._native")
 either = pytest.mark.parametrize("kernel", [native, twins], ids=["c", "numpy"])
-widths = st.lists(st.sampled_from([0, 1, 2, 3, 4, 4, 4, 4, 7, 8, 16, 31, 52, 257, 515]), max_size=12)
+widths = st.lists(
+    st.sampled_from([0, 1, 2, 3, 4, 4, 4, 4, 7, 8, 16, 31, 52, 257, 515]), max_size=12
+)
 seeds = st.integers(0, 2**32)
 KEYS = np.arange(12, dtype=np.uint32)
 

@@ -82,7 +82,7 @@ def _panel(axes: Any, peers: list[str], records: dict[str, Record]) -> None:
         span = max(max(seen) / min(seen), 10)
         axes.set_xlim(min(seen) / span**0.08, max(seen) * span**0.6)
     axes.minorticks_off()
-    axes.xaxis.get_major_locator().set_params(numticks=5)
+    axes.xaxis.get_major_locator().set_params(numticks=4)
     axes.xaxis.set_major_formatter(lambda rate, _: format_rate(rate))
     axes.grid(color="#e5e7eb", linewidth=0.6)
     axes.tick_params(length=0, axis="both")

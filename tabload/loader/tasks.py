@@ -33,7 +33,7 @@ _ROW_LISTS = (list, tuple, range, np.ndarray)
 class Fusing:
     """How many batches to fetch at once.
 
-    It starts at one, so that the first batch comes early, and grows up to `most`. With a
+    It starts at one, so that the first batch comes early, and doubles up to `most`. With a
     transform function it stays at a few milliseconds' worth, so that workers share the load.
     """
 
@@ -44,7 +44,7 @@ class Fusing:
         self._last = 0
 
     def next(self) -> int:
-        self._last = min(4 * self._last, self._allowed) or 1
+        self._last = min(2 * self._last, self._allowed) or 1
         return self._last
 
     def observe(self, fetched: Fetched) -> None:

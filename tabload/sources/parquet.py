@@ -65,7 +65,9 @@ class ParquetSource(FileSource[ParquetFooter]):
                     f"a row of {footer.file.shown} would decode to {row_bytes:,.0f} bytes, and the "
                     f"limit is {MAX_ROW_BYTES:,}. Select fewer columns, or split the values."
                 )
-            sliver = (end - start) * _POLARS_MOST_SLICES < last - first
+            # At a group's edge it is just the tail of a longer read, not worth a parked cursor.
+            inside = first < start and end < last
+            sliver = inside and (end - start) * _POLARS_MOST_SLICES < last - first
             if plain and not sliver and self._suits_polars(footer, groups, size, columns):
                 # Equal steps, so that a group just over a piece leaves no crumb.
                 steps = max(round((end - start) * row_bytes / PIECE_BYTES + 0.25), 1)

@@ -18,6 +18,8 @@ from tabload.workers.pool import Work
 
 # A thread cannot be killed. One that is still in a task after this long ends when the task does.
 _PATIENCE_SECONDS = 0.5
+_AHEAD_SECONDS = 0.002
+_COURTESY_SECONDS = 0.0002
 
 _running: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
@@ -71,9 +73,17 @@ class ThreadPool:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
 
+    def _next_item(self, number: int) -> Any:
+        idle_from = time.monotonic()
+        item = self._queues[number].get()
+        if item is not None and time.monotonic() - idle_from > _AHEAD_SECONDS:
+            # It is well ahead, and was woken by a consumer that still needs the GIL for a moment.
+            time.sleep(_COURTESY_SECONDS)
+        return item
+
     def _serve(self, number: int, dataset: Any) -> None:
         initialise = self._work.worker_init_fn
-        while (item := self._queues[number].get()) is not None:
+        while (item := self._next_item(number)) is not None:
             task, future, (seed, finish) = item
             if self.stopped.is_set():
                 future.cancel()
