@@ -116,6 +116,9 @@ def test_polars_reads_large_plain_groups_and_pyarrow_takes_over(tmp_path, monkey
     path = write(tmp_path / "[a] é", {"n": np.arange(100_000)})
     with monkeypatch.context() as patch:
         patch.setattr(parquet, "Cursor", None)
+        assert values(ParquetSource(path), 5, 9000) == {"n": list(range(5, 9000))}
+    with monkeypatch.context() as patch:  # polars would fetch the whole group for a sliver of it
+        patch.setattr(ParquetSource, "_read_polars", None)
         assert values(ParquetSource(path), 5, 8) == {"n": [5, 6, 7]}
 
     def panic(*args, **options):
