@@ -18,7 +18,7 @@ from tabload.sources.parquet_cursor import Cursor, check_int96
 from tabload.sources.parquet_footer import ParquetFooter, read_footer
 from tabload.sources.table import PIECE_BYTES, Bounds
 from tabload.sources.threads import Shelf
-from tabload.sources.unify import Layout
+from tabload.sources.unify import Layout, leaf_types
 
 # A streamed epoch walks 16 places at once.
 _PARKED = 20
@@ -164,10 +164,15 @@ class ParquetSource(FileSource[ParquetFooter]):
                     check_int96(footer, group, name)
                     self._sound_int96.add((path, group, name))
         key = path, tuple(columns)
+        # Older pyarrow cannot join two groups' dictionaries inside a list or struct.
+        kinds = (footer.layout.stored[footer.layout.index[name]] for name in columns)
+        nested = (leaf for kind in kinds if kind.num_fields for leaf in leaf_types(kind))
+        one_by_one = any(map(types.is_dictionary, nested))
         while start < stop:
             cursor = self._take_cursor(key, start, int(footer.edges[footer.group_of(start)]))
             if cursor is None:
-                rest = range(footer.group_of(start), groups.stop)
+                group = footer.group_of(start)
+                rest = range(group, group + 1 if one_by_one else groups.stop)
                 cursor = Cursor(footer, rest, columns, row_bytes, stop)
             end = min(stop, cursor.end)
             while start < end:

@@ -125,7 +125,15 @@ def test_polars_reads_large_plain_groups_and_pyarrow_takes_over(tmp_path, monkey
         raise pl.exceptions.PanicException("not implemented")
 
     monkeypatch.setattr(pl, "scan_parquet", panic)
-    assert values(ParquetSource(path), 5, 8) == {"n": [5, 6, 7]}
+    assert values(ParquetSource(path), 5, 9000) == {"n": list(range(5, 9000))}
+
+
+def test_dictionaries_inside_lists_across_row_groups(tmp_path):
+    lists = [[str(i), "a"] for i in range(30)]
+    column = pa.array(lists, pa.list_(pa.dictionary(pa.int8(), pa.string())))
+    assert values(ParquetSource(write(tmp_path / "a", {"l": column}, row_group_size=7))) == {
+        "l": lists
+    }
 
 
 def test_page_checksums_are_verified(tmp_path):
