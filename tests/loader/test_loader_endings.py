@@ -32,10 +32,17 @@ def make(source, kind, transform=None, **options):
     return tl.DataLoader(dataset, num_workers=2, worker_type=kind, transform=steps, **options)
 
 
+def command_of(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:  # it ended after it was listed, or is a zombie
+        return ""
+
+
 def running():
     """Threads and processes, but not multiprocessing's own helpers, which last until exit."""
     me = psutil.Process()
-    helpers = [child for child in me.children() if "multiprocessing." in " ".join(child.cmdline())]
+    helpers = [child for child in me.children() if "multiprocessing." in command_of(child)]
     threads = {thread for thread in threading.enumerate() if thread.name.startswith("tabload")}
     return threads | set(me.children(True)) - set(helpers)
 
