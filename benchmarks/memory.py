@@ -17,7 +17,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import tabload as tl
-from benchmarks.tables import TABLES
+from benchmarks.tables import RAW, TABLES
+from tabload.features import Features, Standardize, Vocabulary
 
 CLICKS, ROW_BYTES = TABLES["clicks"], 160
 CAP_BYTES = 2000 << 20  # a third of the larger table
@@ -83,6 +84,17 @@ def stream_cache(times):
     return resident("VmHWM")
 
 
+def fit(times):
+    """Ten times the rows have the same distinct values, so only the time should grow."""
+    paths, started = RAW.paths() * times, time.perf_counter()
+    dense, ids = (
+        Standardize(*RAW.outputs["dense"]),
+        Vocabulary(*RAW.outputs["ids"], min_count=2 * times),
+    )
+    Features.fit(tl.scan_parquet(paths), dense=dense, ids=ids)
+    return resident("VmHWM"), time.perf_counter() - started
+
+
 def write_one_group(path, rows):
     columns = {f"x{i}": np.random.default_rng(i).random(rows, "float32") for i in range(8)}
     pq.write_table(pa.table(columns), path, row_group_size=rows)
@@ -124,6 +136,7 @@ def growth(label, small, large):
 def main():
     started = time.perf_counter()
     CLICKS.paths()
+    RAW.paths()
     for times in (1, 3):
         size, built, added = alone(materialise, times)
         print(f"materialising {mb(size)} takes {mb(built)}; an epoch adds {mb(added)}")
@@ -135,6 +148,9 @@ def main():
     print(f"  that epoch of {mb(size)} stayed {verdict} a cap of {mb(CAP_BYTES)}")
     growth("window shuffle from a disk cache", *(alone(stream_cache, times) for times in (1, 10)))
     growth("building a disk cache", *(alone(build, times) for times in (1, 10)))
+    (small, short), (large, long) = (alone(fit, times) for times in (1, 10))
+    growth("fitting features", small, large)
+    print(f"  that took {short:.1f} s and {long:.1f} s")
     with tempfile.TemporaryDirectory() as directory:
         peaks = []
         for rows in (5_000_000, 50_000_000):

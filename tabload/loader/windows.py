@@ -29,7 +29,7 @@ from tabload.table import CHUNK_BYTES, Table
 from tabload.workers.threads import raise_if_stopped
 
 # Later windows, which take the rest of a row group so that it is decoded once, hold this at most.
-_AHEAD_BYTES = 320 << 20
+_AHEAD_BYTES = 6 * CHUNK_BYTES
 _AHEAD_WINDOWS = 16
 
 

@@ -123,6 +123,19 @@ def view(*numbers):
 
 
 @either
+def test_long_strings_whose_views_repeat(kernel):
+    """As a dictionary decodes. Views that begin at one byte may still differ in length."""
+    rng = np.random.default_rng(0)
+    texts = pl.Series([None, "short", *(f"{i:020}{i}" for i in range(9000))])
+    pool = pl.concat([texts, texts.str.head(20), texts.str.head(13)], rechunk=True)
+    asked = pool.gather(rng.zipf(1.1, 50_000) % len(pool) * 7919 % len(pool))
+    known = pl.concat([asked.head(3000), pool.gather_every(3)])
+    counts = Counter(known.to_list())
+    expected = [2**40 if value is None else counts[value] for value in asked]
+    assert found(kernel, counted(kernel, known), asked) == expected
+
+
+@either
 def test_what_lies_under_a_null_or_after_a_short_string_is_ignored(kernel):
     views = view(1, 97, 0, 0) + view(1, 0xFFFF61, 5, 6) + view(99, 0, 7, 2**31)
     keys, table, out = (

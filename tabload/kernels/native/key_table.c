@@ -3,7 +3,8 @@
 #include "keys.h"
 #include <sys/mman.h>
 
-enum { TILE = 256, FIRST_BITS = 4, OUT_OF_RANGE = -1, OUT_OF_MEMORY = -2, NOT_POSITIVE = -3 };
+enum { TILE = 256, FIRST_BITS = 4, RECENT_BITS = 12 };
+enum { OUT_OF_RANGE = -1, OUT_OF_MEMORY = -2, NOT_POSITIVE = -3 };
 
 /* An integer is (0, value), and a short string its view. A long string has its length and its hash
  * in `head`, and its place in the table's heap in `tail`. A number of 0 marks a free slot. */
@@ -75,17 +76,24 @@ INLINE void find_homes(const Table *table, const char *values, size_t width, siz
     }
 }
 
-INLINE uint64_t is_at_home(const Slot *slot, const char *values, size_t width, size_t i) {
+INLINE uint64_t holds(const Slot *slot, const char *values, size_t width, size_t i) {
     uint64_t head = head_of(values, width, i), tail = tail_of(values, width, i);
-    return !((slot->head ^ head) | (slot->tail ^ tail)) & !!slot->number &
-           (length_of(head) <= INLINE_BYTES);
+    return !((slot->head ^ head) | (slot->tail ^ tail)) & !!slot->number;
+}
+
+INLINE uint64_t is_at_home(const Slot *slot, const char *values, size_t width, size_t i) {
+    return holds(slot, values, width, i) & (length_of(head_of(values, width, i)) <= INLINE_BYTES);
+}
+
+/* A guess from the first and the last. */
+INLINE int are_long(const char *values, size_t width, size_t n) {
+    return length_of(head_of(values, width, 0)) > INLINE_BYTES ||
+           length_of(head_of(values, width, n - 1)) > INLINE_BYTES;
 }
 
 /* A column of long strings gains nothing from the first round. */
 INLINE int skips_first_round(const char *values, size_t width, size_t n, Rest *rest) {
-    if (length_of(head_of(values, width, 0)) <= INLINE_BYTES ||
-        length_of(head_of(values, width, n - 1)) <= INLINE_BYTES)
-        return 0;
+    if (!are_long(values, width, n)) return 0;
     for (rest->count = 0; rest->count < n; rest->count++) rest->rows[rest->count] = rest->count;
     return 1;
 }
@@ -248,19 +256,42 @@ INLINE void find_at_home(const Table *table, const char *values, size_t n, const
     rest->count = left;
 }
 
-static int find_rows(const Table table, const Keys keys, uint64_t null, uint64_t absent, char *out) {
+/* A decoder gives every use of a dictionary's value the same view, so a long string that was looked
+ * up a moment ago need be neither hashed nor compared. */
+INLINE Slot *recent_slot(Slot *recent, const char *views, size_t i) {
+    return recent + (tail_of(views, VIEW, i) * 0x9E3779B97F4A7C15 >> (64 - RECENT_BITS));
+}
+
+INLINE void find_in_recent(Slot *recent, const char *views, size_t n, char *out, Rest *rest) {
+    size_t left = 0;
+    for (size_t i = 0; i < n; i++) {
+        const Slot *slot = recent_slot(recent, views, i);
+        store64(out, i, slot->number);
+        rest->rows[left] = i, left += !holds(slot, views, VIEW, i);
+    }
+    rest->count = left;
+}
+
+static int find_rows(const Table table, const Keys keys, uint64_t null, uint64_t absent, char *out,
+                     Slot *recent) {
     Rest rest;
     for (size_t base = 0; base < keys.rows; base += TILE) {
         size_t n = MIN(TILE, keys.rows - base);
         const char *values = (const char *)keys.values.buf + base * keys.width;
-        if (keys.width == VIEW)
+        int remembers = recent && are_long(values, keys.width, n);
+        if (remembers)
+            find_in_recent(recent, values, n, out + 8 * base, &rest);
+        else if (keys.width == VIEW)
             find_at_home(&table, values, n, VIEW, out + 8 * base, &rest);
         else
             find_at_home(&table, values, n, 8, out + 8 * base, &rest);
         if (prepare(&table, &keys, base, &rest)) return OUT_OF_RANGE;
         for (size_t k = 0; k < rest.count; k++) {
-            uint64_t number = locate(&table, rest.probes + k)->number;
-            store64(out, base + rest.rows[k], number ? number : absent);
+            uint64_t i = rest.rows[k], number = locate(&table, rest.probes + k)->number;
+            store64(out, base + i, number = number ? number : absent);
+            if (remembers)
+                *recent_slot(recent, values, i) =
+                    (Slot){head_of(values, VIEW, i), tail_of(values, VIEW, i), number};
         }
         fill_nulls(&keys, base, n, null, out);
     }
@@ -364,7 +395,10 @@ PyObject *table_find(PyObject *self, PyObject *args) {
         table->users++;
         Table copy = *table;
         Py_BEGIN_ALLOW_THREADS
-        status = find_rows(copy, keys, null, absent, out.buf);
+        int may_repeat = keys.heap_count && keys.rows >> RECENT_BITS;
+        Slot *recent = may_repeat ? calloc(1 << RECENT_BITS, sizeof(Slot)) : NULL;
+        status = find_rows(copy, keys, null, absent, out.buf, recent);
+        free(recent);
         Py_END_ALLOW_THREADS
         table->users--;
         result = outcome(status);
