@@ -1,3 +1,6 @@
+import gc
+
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -9,3 +12,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tabload")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the imported libraries from the collector, which would walk them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()

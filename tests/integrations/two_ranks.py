@@ -1,6 +1,7 @@
 """Running a module's scenarios on two real ranks, many to a launch, and judging them in pytest."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -77,6 +78,7 @@ def failure(action):
 
 def serve(scenarios):
     """On each rank: run every `scenario(folder)` and write down what it returns."""
+    gc.freeze()  # or every full collection walks the imported libraries
     folder, results = Path(sys.argv[1]), {}
     for name, scenario in scenarios.items():
         try:
