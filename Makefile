@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard tabload/kernels/native/*)
 
 .PHONY: demo test lint sanitize
