@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import polars as pl
 from tabload.batch.allocation import Allocate, fresh
 from tabload.indices import Rows
 from tabload.table import ColumnMetadata, Table
+from tabload.waiting import Waits
 
 
 class BatchSource(ABC):
@@ -82,6 +83,10 @@ class BatchSource(ABC):
 
     def metadata(self) -> Mapping[str, ColumnMetadata]:
         return {}
+
+    def stores(self) -> Collection[Waits]:
+        """For `stats`: the time spent waiting for each remote store that its rows come from."""
+        return ()
 
     def remedy(self, streamed: bool) -> tuple[str, str]:
         """For `stats`: what the time of the read stage goes to, and what to change."""

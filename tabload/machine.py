@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import resource
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,6 +55,12 @@ def rank_cores() -> int:
     pool = max(own, bound_cores() or _affinity(os.getppid()))
     quotas = (math.ceil(quota) // ranks for quota, ranks in _cpu_quotas())
     return max(min(own, pool // ranks_on_node(), *quotas), 1)
+
+
+def descriptor_share() -> int:
+    """How many files or sockets one part of tabload may keep open: a quarter of the limit."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(min(limit if limit > 0 else 1024, 1024) // 4, 1)
 
 
 def format_bytes(count: float) -> str:

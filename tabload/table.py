@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from tabload.indices import Rows
+from tabload.waiting import Waits
 
 # What `scan` aims to decode at a time. Every scanning thread holds one chunk.
 CHUNK_BYTES = 48 << 20
@@ -42,6 +43,14 @@ class View:
     table: Table
     columns: Mapping[str, str]  # each name in the view, and its name in `table`
     rows: Rows | None = None  # None for all
+
+
+class Held:
+    """Remote bytes that are downloaded and kept until `release`, or until this is dropped."""
+
+    nbytes = 0  # of those that nothing else held already
+
+    def release(self) -> None: ...
 
 
 class Table(ABC):
@@ -87,6 +96,15 @@ class Table(ABC):
     @property
     def metadata(self) -> Mapping[str, ColumnMetadata]:
         return {}
+
+    @property
+    def stores(self) -> Collection[Waits]:
+        """For each remote store that its rows first come from, the time spent waiting for it."""
+        return ()
+
+    def hold_rows(self, start: int, stop: int, columns: Sequence[str]) -> list[Held]:
+        """Start to download what a scan of these rows will read."""
+        return []
 
     def prepare(self, columns: Sequence[str]) -> None:
         """Do any whole-table work for these columns now, on a thread that Ctrl-C can stop."""

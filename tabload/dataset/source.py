@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -23,6 +23,7 @@ from tabload.machine import available_bytes, format_bytes
 from tabload.store.memory import materialise
 from tabload.store.table import Stored
 from tabload.table import ColumnMetadata, Table, arrow_columns
+from tabload.waiting import Waits
 
 
 class TableSource(BatchSource):
@@ -112,6 +113,9 @@ class TableSource(BatchSource):
 
     def metadata(self) -> Mapping[str, ColumnMetadata]:
         return self.current().metadata
+
+    def stores(self) -> Collection[Waits]:
+        return self.table.stores
 
     def remedy(self, streamed: bool) -> tuple[str, str]:
         if not self.table.cached:

@@ -50,13 +50,25 @@ class Features(Mapping[str, Any]):
         return cls({name: fit.finish() for name, fit in fits.items()})
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Features:
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        filesystem: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Features:
         """Read what `save` wrote. The file is plain data, and no code in it is ever run."""
-        return cls(saved.read(saved.local_path(path)))
+        return cls(saved.read(*saved.locate(path, filesystem, storage_options)))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write versioned JSON. A reader sees the old file or the new one, never a part."""
-        saved.write(self._features, saved.local_path(path))
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        filesystem: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write versioned JSON to a file or URL. A reader never sees a part of it."""
+        saved.write(self._features, *saved.locate(path, filesystem, storage_options))
 
     def exprs(self) -> list[pl.Expr]:
         """The expressions of every feature, for `with_columns`."""

@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -18,6 +16,8 @@ from tabload.features.encoder import Json
 from tabload.features.feature import Feature
 from tabload.features.numeric import QuantileBuckets, Standardize
 from tabload.features.training import TrainingInputs
+from tabload.io.storage import Storage
+from tabload.io.urls import Resolver
 from tabload.plan.expressions import column
 
 _FORMAT = "tabload.features"
@@ -30,39 +30,27 @@ _KINDS: dict[str, Any] = {
 }
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """A URL is refused, since as a path it would name a local folder such as `s3:`."""
-    # `Path` has already dropped one of the slashes.
-    slashes = "//" if isinstance(path, str) else "/"
-    if url := re.match(rf"([a-zA-Z][a-zA-Z0-9+.-]+):{slashes}", os.fspath(path)):
-        folder = Path(f"{url[1]}:").absolute()
-        hint = f" An earlier save went to the local folder {folder}." if folder.is_dir() else ""
-        raise ValueError(
-            f"features are saved to and loaded from a local file, not a {url[1]}:// URL. Copy the "
-            f"file to or from the store yourself.{hint}"
-        )
-    return Path(path).expanduser()
+def locate(
+    path: str | os.PathLike[str], filesystem: Any, options: Mapping[str, Any] | None
+) -> tuple[Storage, str]:
+    text = os.fspath(path)
+    # `Path` has dropped one of the slashes, and now names a local folder such as `s3:`.
+    if not isinstance(path, str) and (url := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/", text)):
+        raise ValueError(f"a Path cannot hold a {url[1]}:// URL. Pass the URL as a string.")
+    return Resolver(filesystem, options).resolve(text)
 
 
-def write(features: Mapping[str, Feature], path: Path) -> None:
+def write(features: Mapping[str, Feature], storage: Storage, path: str) -> None:
     described = {name: _describe(feature) for name, feature in features.items()}
     text = json.dumps({"format": _FORMAT, "version": _VERSION, "features": described})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("x", encoding="ascii") as file:
-            file.write(text + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    storage.write(path, f"{text}\n".encode("ascii"))
 
 
-def read(path: Path) -> dict[str, Feature]:
+def read(storage: Storage, path: str) -> dict[str, Feature]:
+    content, path = storage.read(path), storage.show(path)
     remedy = "Fit the features and save them again."
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise StateError(f"{path} is not valid JSON ({error}). {remedy}") from error
     if not isinstance(document, dict) or document.get("format") != _FORMAT:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
-from tabload.errors import SourceError, SourceNotFoundError, TabloadError
+from tabload.errors import SourceError, StoreUnavailableError, TabloadError
 from tabload.io.limits import MAX_FOOTER_BYTES
-from tabload.io.storage import FileVersion, Storage
+from tabload.table import Held
+
+if TYPE_CHECKING:
+    from tabload.io.storage import Storage
 
 # Most footers fit, so that one request fetches the footer with its length.
-_TAIL_BYTES = 32 << 10
+TAIL_BYTES = 32 << 10
 
 _OTHER_FORMATS = (
     (b"PAR1", "a Parquet file", "Use tl.scan_parquet."),
@@ -27,21 +32,27 @@ _OTHER_FORMATS = (
 )
 
 
-@dataclass(frozen=True)
-class File:
-    storage: Storage
-    path: str
-    version: FileVersion
+class FileVersion(NamedTuple):
+    """What tells one state of a file from another. `tag` is empty if the store has none."""
 
-    @classmethod
-    def open(cls, storage: Storage, path: str) -> File:
-        shown = storage.show(path)
-        try:
-            return cls(storage, path, storage.version(path))
-        except FileNotFoundError as error:
-            raise SourceNotFoundError(f"{shown} does not exist. Check the path.") from error
-        except Exception as error:
-            raise SourceError(f"cannot open {shown}: {error}") from error
+    size: int
+    tag: str
+
+
+class LocalFile(NamedTuple):
+    path: str
+    number: int = 0  # tells apart the files that have had this path
+
+
+class HeldBytes(Held):
+    def local_file(self) -> LocalFile | None:
+        """Wait for the bytes, and give a file that has them and the footer, each in its place."""
+        return None
+
+
+class File:
+    def __init__(self, storage: Storage, path: str, version: FileVersion) -> None:
+        self.storage, self.path, self.version = storage, path, version
 
     @property
     def shown(self) -> str:
@@ -51,6 +62,10 @@ class File:
         start, stop = max(start, 0), min(stop, self.version.size)
         return self.storage.read(self.path, start, stop) if start < stop else b""
 
+    def hold(self, ranges: Sequence[tuple[int, int]]) -> HeldBytes:
+        """Start to download these bytes if they are remote. `read` then finds them at hand."""
+        return HeldBytes()
+
     def as_arrow(self, fetched: Mapping[int, bytes] | None = None) -> pa.NativeFile:
         """The file for pyarrow's readers. `fetched` has ranges already in hand, by first byte."""
         return pa.PythonFile(_RangedFile(self, fetched or {}), mode="r")
@@ -58,7 +73,7 @@ class File:
     def footer(self, magic: bytes, kind: str) -> bytes:
         """The file's end: its footer, the footer's length and `magic`."""
         size, trailer = self.version.size, 4 + len(magic)
-        tail = self.read(size - _TAIL_BYTES, size)
+        tail = self._last_bytes()
         if len(tail) < trailer + len(magic) or not tail.endswith(magic):
             raise SourceError(f"{self.shown} {_diagnose(self.read(0, 512), magic, kind)}")
         length = int.from_bytes(tail[-trailer : -len(magic)], "little") + trailer
@@ -73,6 +88,13 @@ class File:
             tail = self.read(size - length, size - len(tail)) + tail
         return tail[-length:]
 
+    def _last_bytes(self) -> bytes:
+        return self.read(self.version.size - TAIL_BYTES, self.version.size)
+
+    def check_reads(self) -> None:
+        """Raises unless all that has been read is from the file as it was opened."""
+        self.check()
+
     def check(self) -> None:
         """Raises unless the file is as it was when it was opened."""
         try:
@@ -81,9 +103,12 @@ class File:
             what = "has changed"
         except FileNotFoundError:
             what = "has been removed"
-        except Exception as error:
+        except OSError as error:
             raise SourceError(f"cannot reach {self.shown}: {error}") from error
-        raise SourceError(
+        raise self.changed(what)
+
+    def changed(self, what: str) -> SourceError:
+        return SourceError(
             f"{self.shown} {what} since it was opened. Scan it again, and leave the files alone "
             "while they are in use, or train from a .cache()."
         )
@@ -99,8 +124,8 @@ class File:
         """Name this file in any error. If the file has changed, report that as the cause."""
         try:
             yield
-        except Warning:
-            raise  # the user has made warnings errors, and the file is not at fault
+        except (Warning, CancelledError, StoreUnavailableError):
+            raise  # the file is not at fault; a warning comes here if the user made them errors
         except Exception as error:
             self.check()
             if isinstance(error, pa.ArrowNotImplementedError):

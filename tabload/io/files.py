@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabload.batch.canonical import is_permuted
-from tabload.errors import CacheError, SchemaError, TabloadError
+from tabload.errors import CacheError, SchemaError, SourceError, SourceNotFoundError, TabloadError
 from tabload.indices import Rows
 from tabload.io.convert import check_columns, convert_column, frame_from_normal
 from tabload.io.digest import json_digest
@@ -30,7 +31,8 @@ from tabload.io.paths import Found, Paths, find_files
 from tabload.io.sizes import split_frame, split_table
 from tabload.io.threads import parallel_map
 from tabload.once import once
-from tabload.table import CHUNK_BYTES, Bounds, ColumnMetadata, Source, pick
+from tabload.table import CHUNK_BYTES, Bounds, ColumnMetadata, Held, Source, pick
+from tabload.waiting import Waits
 
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 1024
@@ -70,6 +72,9 @@ class FileSource(Source, Generic[F]):
         self._file_schemas: dict[bytes, FileSchema] = {}
         #: What is known of each file, in the table's order.
         self.footers = parallel_map(self._open, found, self._threads)
+        self._storages = {file.storage for file in found}
+        for storage in self._storages:
+            storage.end_search()
         self._texts = partition_texts(found, hive_types or {})
 
         self._columns = FileColumns(self.footers, self._texts, self._has_values, insert=insert)
@@ -107,8 +112,18 @@ class FileSource(Source, Generic[F]):
         If `whole`, no other columns will be added, so the rows may come as a finished frame.
         """
 
+    @abstractmethod
+    def _byte_ranges(self, footer: F, groups: range, columns: list[str]) -> list[tuple[int, int]]:
+        """What to download ahead of decoding these row groups."""
+
     def _open(self, found: Found) -> F:
-        file = File.open(found.storage, found.path)
+        shown = found.storage.show(found.path)
+        try:
+            file = found.storage.open(found.path)
+        except FileNotFoundError as error:
+            raise SourceNotFoundError(f"{shown} does not exist. Check the path.") from error
+        except (OSError, ValueError) as error:
+            raise SourceError(f"cannot open {shown}: {error}") from error
         with file.blamed():
             return self._read_footer(file)
 
@@ -173,6 +188,26 @@ class FileSource(Source, Generic[F]):
         if parts:
             yield self._finish(self._join(parts, stored), start, columns)
 
+    @property
+    def stores(self) -> Collection[Waits]:
+        return [storage.waits for storage in self._storages if not storage.local]
+
+    def hold_rows(self, start: int, stop: int, columns: Sequence[str]) -> list[Held]:
+        holds: list[Held] = []
+        stored = [name for name in columns if name not in self._partitions]
+        while start < min(stop, len(self)):
+            index = self._file_of(start)
+            footer, base = self.footers[index], int(self._starts[index])
+            end = min(stop, int(self._starts[index + 1]))
+            if not footer.file.storage.local:
+                groups = range(footer.group_of(start - base), footer.group_of(end - base - 1) + 1)
+                names = [name for name in stored if self._columns.in_file(footer, name)]
+                # If the footer is damaged, the scan says so in its turn.
+                with contextlib.suppress(OSError, pa.ArrowException):
+                    holds.append(footer.file.hold(self._byte_ranges(footer, groups, names)))
+            start = end
+        return holds
+
     def _steps(self, start: int, stop: int, columns: Sequence[str]) -> list[range]:
         """A range of rows in chunks, for columns that need no decoding."""
         step = max(int(CHUNK_BYTES / max(self.row_bytes(columns), 1)), 1)
@@ -193,7 +228,7 @@ class FileSource(Source, Generic[F]):
                     steps = self._steps(start, end, columns)
                     parts = (pa.table({"": pa.nulls(len(rows))}).select([]) for rows in steps)
                 for part in parts:
-                    footer.file.check()
+                    footer.file.check_reads()
                     start += len(part)
                     if isinstance(part, pl.DataFrame):
                         yield part
@@ -311,7 +346,12 @@ class FileSource(Source, Generic[F]):
                     "unnoticed. Pass cache(..., version=) and change the version with the data."
                 )
         # The key of what was opened must not fetch old rows for files that have changed since.
-        parallel_map(File.check, files, 1 if files[0].storage.local else self._threads)
+        unsure = []
+        for storage, own in itertools.groupby(files, lambda file: file.storage):
+            some = list(own)
+            listed = storage.listed_versions([file.path for file in some])
+            unsure += [file for file in some if listed.get(file.path) != file.version]
+        parallel_map(File.check, unsure, 1 if files[0].storage.local else self._threads)
         states = [(f.file.shown, f.file.version, f.sha256) for f in self.footers]
         return json_digest(type(self).__name__, states, self._texts, *self._corrections)
 
@@ -326,5 +366,9 @@ def _sample_bytes(footer: Footer) -> str:
     else:
         starts = [(body - _SAMPLE_BYTES) * i // 7 for i in range(8)]
         ranges = [(start, start + _SAMPLE_BYTES) for start in starts]
-    with footer.file.blamed():
-        return json_digest([footer.file.read(*span).hex() for span in ranges])
+    file = footer.file
+    with file.blamed():
+        samples = parallel_map(
+            lambda span: file.read(*span), ranges, 1 if file.storage.local else 8
+        )
+        return json_digest([sample.hex() for sample in samples])

@@ -78,7 +78,7 @@ class IpcSource(FileSource[IpcFooter]):
             if any(min(block) < 0 or sum(block) > file.version.size for block in blocks):
                 raise file.corrupt("its footer points outside the file")
             # The footer says where each batch is, but only the batch's own header counts its rows.
-            threads = 1 if file.storage.local else 4
+            threads = 1 if file.storage.local else 8
             heads = parallel_map(lambda b: file.read(b.start, b.start + b.head), blocks, threads)
             schema = pa.ipc.open_file(_source(file, data)).schema
         batches = [messages.read_message(head) for head in heads]
@@ -95,6 +95,17 @@ class IpcSource(FileSource[IpcFooter]):
             file, shared, offsets, len(data), sha256, pandas, blocks, compressed, dictionaries
         )
 
+    def _byte_ranges(
+        self, footer: IpcFooter, groups: range, columns: list[str]
+    ) -> list[tuple[int, int]]:
+        if footer.dictionaries is None and len(columns) < len(footer.columns):
+            return []  # pyarrow asks for just their buffers
+        blocks = [footer.batches[group] for group in groups]
+        if footer.dictionaries is not None:
+            needed = {block for group in groups for block in footer.dictionaries[group]}
+            blocks += [Block(0, footer.size, 0), *needed]
+        return [(block.start, sum(block)) for block in blocks]
+
     def _decode(
         self, footer: IpcFooter, start: int, stop: int, columns: list[str], whole: bool
     ) -> Iterator[pa.Table]:
@@ -103,7 +114,7 @@ class IpcSource(FileSource[IpcFooter]):
         while start < stop:
             group = footer.group_of(start)
             first, last = int(footer.offsets[group]), int(footer.offsets[group + 1])
-            key = footer.file.path, group, tuple(fields)
+            key = footer.file, group, tuple(fields)
             batch = None if mapped else self._small.take(key) or self._large.take(key)
             if batch is None:
                 # Asking a mapped file for some of its fields would copy them.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from pyarrow import types
 from tabload.batch.columns import OLDEST
 from tabload.errors import SourceError
 from tabload.io.convert import frame_from_normal, map_types, polars_dtype
-from tabload.io.file import File
+from tabload.io.file import File, HeldBytes
 from tabload.io.files import Decoded, FileSource
 from tabload.io.footer import FileSchema, leaf_types
 from tabload.io.limits import MAX_ROW_BYTES
@@ -54,6 +55,7 @@ class ParquetSource(FileSource[ParquetFooter]):
         self._cursors: LruCache[Cursor] = LruCache()
         self._scans: LruCache[pl.LazyFrame] = LruCache()
         self._readers: LruCache[pq.ParquetReader] = LruCache()
+        self._unfinished: LruCache[HeldBytes] = LruCache(1)
         self._bounds: dict[str, Bounds | None] = {}
         #: INT96 columns with dates that nanoseconds cannot hold.
         self._far: set[str] = set()
@@ -97,26 +99,60 @@ class ParquetSource(FileSource[ParquetFooter]):
                     f"a row of {footer.file.shown} would decode to {row_bytes:,.0f} bytes, and the "
                     f"limit is {MAX_ROW_BYTES:,}. Select fewer columns, or split the values."
                 )
-            # A few rows at a group's edge are the tail of a longer read, not worth a cursor.
-            inside = first < start and end < last
-            sliver = inside and (end - start) * _POLARS_MOST_SLICES < last - first
-            if plain and not sliver and self._suits_polars(footer, groups, size, columns):
-                # Equal steps, so that a group just over CHUNK_BYTES leaves no tiny remainder.
-                steps = max(round((end - start) * row_bytes / CHUNK_BYTES + 0.25), 1)
-                rows = -((start - end) // steps)
-                frame = read_with_polars(footer, start, start + rows, columns, self._scans)
-                dtypes = [self._schema[name] for name in columns]
-                if frame is not None and frame.columns == columns and frame.dtypes == dtypes:
-                    start += rows
+            read = _Read(footer, groups, start, end, columns, row_bytes)
+            with self._downloaded(read, size):
+                if plain and (frame := self._read_plain(read, size)) is not None:
+                    start += frame.height
                     yield frame
                     del frame
                     continue
-                footer.beyond_polars = True  # if the file is damaged, pyarrow will say how
-            read = _Read(footer, groups, start, end, columns, row_bytes)
-            for table in self._read_with_fallback(read):
-                yield _in_gregorian(footer, table)
-                del table
+                for table in self._read_with_fallback(read):
+                    yield _in_gregorian(footer, table)
+                    del table
             start = end
+
+    def _byte_ranges(
+        self, footer: ParquetFooter, groups: range, columns: list[str]
+    ) -> list[tuple[int, int]]:
+        return footer.byte_ranges(groups, footer.leaves(columns))
+
+    @contextmanager
+    def _downloaded(self, read: _Read, size: float) -> Iterator[None]:
+        """Get whole column chunks at once. Larger ones come a page at a time, or by read-ahead."""
+        footer = read.footer
+        if footer.file.storage.local or size > _POLARS_MAX_GROUP_BYTES:
+            yield
+            return
+        held = footer.file.hold(self._byte_ranges(footer, read.groups, read.columns))
+        if held.nbytes and (read.stop < footer.offsets[read.groups.stop] or size > CHUNK_BYTES):
+            # Nothing was read ahead, and the next read is likely to go on in this group.
+            self._unfinished.put(None, held)
+            yield
+            return
+        try:
+            yield
+        finally:
+            held.release()
+
+    def _read_plain(self, read: _Read, size: float) -> pl.DataFrame | None:
+        """A first chunk of these rows from polars, or None to leave them all to pyarrow."""
+        footer, groups, start, end, columns, row_bytes = read
+        first, last = int(footer.offsets[groups.start]), int(footer.offsets[groups.stop])
+        # A few rows at a group's edge are the tail of a longer read, not worth a cursor.
+        inside = first < start and end < last
+        sliver = inside and (end - start) * _POLARS_MOST_SLICES < last - first
+        if sliver or not self._suits_polars(footer, groups, size, columns):
+            return None
+        # Equal steps, so that a group just over CHUNK_BYTES leaves no tiny remainder.
+        steps = max(round((end - start) * row_bytes / CHUNK_BYTES + 0.25), 1)
+        frame = read_with_polars(
+            footer, start, start - (start - end) // steps, columns, self._scans
+        )
+        dtypes = [self._schema[name] for name in columns]
+        if frame is not None and frame.columns == columns and frame.dtypes == dtypes:
+            return frame
+        footer.beyond_polars = True  # if the file is damaged, pyarrow will say how
+        return None
 
     def _next_groups(
         self, footer: ParquetFooter, start: int, stop: int, fixed: float, varying: list[str]
@@ -233,7 +269,7 @@ class ParquetSource(FileSource[ParquetFooter]):
         footer, groups, start, stop, columns, row_bytes = read
         for group, name in itertools.product(groups, columns) if footer.int96 else ():
             check_int96(footer, group, name, int96_unit)
-        key = footer.file.path, tuple(columns), int96_unit
+        key = footer.file, tuple(columns), int96_unit
         # Older pyarrow cannot join two groups' dictionaries inside a list or struct.
         kinds = (footer.columns[name].stored for name in columns)
         nested = (leaf for kind in kinds if kind.num_fields for leaf in leaf_types(kind))
@@ -303,7 +339,7 @@ def _is_decoding_error(error: Exception) -> bool:
     is_pyarrows = isinstance(error, pa.ArrowInvalid | pa.ArrowNotImplementedError) or (
         type(error) is OSError and error.errno is None
     )
-    return is_pyarrows and not any(word in str(error) for word in ("checksum", "AWS Error"))
+    return is_pyarrows and "checksum" not in str(error)
 
 
 def _is_plain_type(kind: pa.DataType) -> bool:

@@ -10,15 +10,12 @@ import pyarrow.parquet as pq
 
 from tabload.io.convert import validate
 from tabload.io.parquet_footer import ParquetFooter, open_reader
-from tabload.io.threads import parallel_map
 from tabload.table import CHUNK_BYTES
 
 # After a filter, a scan starts up to this many rows before the end of the last one.
 _REWIND_ROWS = 1024
 # Dictionaries hide the size of strings, so a first few rows are decoded to learn it.
 _PROBE_ROWS = 256
-# Remote ranges this close are fetched as one.
-_GAP_BYTES = 8 << 10
 
 
 class Cursor:
@@ -37,10 +34,8 @@ class Cursor:
         self._next = int(footer.offsets[groups.start])
         self.end = int(footer.offsets[groups.stop])
         leaves = footer.leaves(columns)
-        # A parked cursor keeps its whole chunks, which is worth it only to save remote requests.
-        small = (self.end - self._next) * row_bytes <= CHUNK_BYTES
-        whole = small and (stop >= self.end or not footer.file.storage.local)
-        self._reader = group_reader(footer, groups, leaves, int96_unit, whole=whole)
+        whole = stop >= self.end and (self.end - self._next) * row_bytes <= CHUNK_BYTES
+        self._reader = open_pages(footer, int96_unit, whole=whole)
         self._batches = self._reader.iter_batches(1, list(groups), leaves, use_threads=False)
         self._tail: pa.Table | None = None
         self._varies = any(footer.columns[name].width is None for name in columns)
@@ -92,30 +87,16 @@ def _rows_in_step(row_bytes: float) -> int:
     return max(int(CHUNK_BYTES / 4 / max(row_bytes, 1)), 1)
 
 
-def group_reader(
-    footer: ParquetFooter, groups: range, leaves: Sequence[int], unit: str, *, whole: bool
-) -> pq.ParquetReader:
+def open_pages(footer: ParquetFooter, unit: str, *, whole: bool) -> pq.ParquetReader:
     """A reader that takes each column chunk `whole`, or else through a small buffer."""
     file = footer.file
     if file.storage.local:
         source, buffer_size = pa.OSFile(os.fsencode(file.path)), 64 << 10
     else:
-        spans = _merge(footer.byte_ranges(groups, leaves)) if whole else []
-        fetched = parallel_map(lambda span: (span[0], file.read(*span)), spans, 8)
-        source, buffer_size = file.as_arrow(dict(fetched)), 1 << 20
+        source, buffer_size = file.as_arrow(), 256 << 10
     return open_reader(
         source,
         footer.metadata,
         buffer_size=0 if whole else buffer_size,
         coerce_int96_timestamp_unit=unit,
     )
-
-
-def _merge(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
-    for start, stop in sorted(spans):
-        if merged and start - merged[-1][1] <= _GAP_BYTES:
-            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
-        else:
-            merged.append((start, stop))
-    return merged

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from tabload.errors import SourceError
-from tabload.io.parquet_cursor import group_reader
+from tabload.io.parquet_cursor import open_pages
 from tabload.io.parquet_footer import ParquetFooter
 from tabload.io.threads import parallel_map
 
@@ -79,7 +79,7 @@ def check_int96(footer: ParquetFooter, group: int, column: str, unit: str) -> No
 def _instants(
     footer: ParquetFooter, group: int, leaf: int, unit: str
 ) -> Iterator[NDArray[np.int64]]:
-    reader = group_reader(footer, range(group, group + 1), [leaf], unit, whole=False)
+    reader = open_pages(footer, unit, whole=False)
     for batch in reader.iter_batches(1 << 16, [group], [leaf], use_threads=False):
         array = batch.column(0)
         while array.type.num_fields:

@@ -6,11 +6,12 @@ import contextlib
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from tabload.errors import SourceError, SourceNotFoundError, TabloadError
+from tabload.errors import SourceError, SourceNotFoundError, StoreError, TabloadError
 from tabload.io.commits import check_commits
 from tabload.io.folders import Folders, partition_parents
 from tabload.io.passed_over import is_document, is_hidden, may_hold_data, recover_data
@@ -22,6 +23,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _MAGIC = re.compile(r"[*?\[]")
 _MAX_DEPTH = 32
+_FEW_FOLDERS = 2
 
 
 class Found(NamedTuple):
@@ -51,9 +53,16 @@ def find_files(
     places = [resolver.resolve(text) for text in texts]
     threads = 1 if places[0][0].local else places[0][0].threads
     stores = {storage: Folders(storage) for storage, _ in places}
-    groups = parallel_map(lambda place: _expand(stores[place[0]], place[1]), places, threads)
-    for storage, folders in stores.items():
-        here = [file for _, group in groups for file in group if file.storage is storage]
+
+    def expand(i: int) -> tuple[str, list[Found]]:
+        return _expand(stores[places[i][0]], places[i][1], texts[i].endswith("/"))
+
+    groups = parallel_map(expand, range(len(places)), threads)
+    by_storage: dict[Storage, list[Found]] = defaultdict(list)
+    for (storage, _), (_, group) in zip(places, groups, strict=True):
+        by_storage[storage] += group
+    for storage, here in by_storage.items():
+        folders = stores[storage]
         named = {file.path for file in here if file.named}
         if left_out := check_commits(folders, [file.path for file in here], named):
             groups = [
@@ -70,11 +79,13 @@ def find_files(
     return files, [f"{storage.name} {storage.show(path)}" for storage, path in places]
 
 
-def _expand(folders: Folders, path: str) -> tuple[str, list[Found]]:
+def _expand(folders: Folders, path: str, ends_in_slash: bool) -> tuple[str, list[Found]]:
     """The folder that the search started from, and the files."""
     storage = folders.storage
     try:
-        kind = storage.kind(path)
+        # The slash saves asking a store for a file of that name.
+        is_folder = ends_in_slash and not storage.local and storage.children(path)
+        kind = "folder" if is_folder else storage.kind(path)
         if kind == "file":
             return posixpath.dirname(path), [Found(storage, path, (), named=True)]
         root, pattern = (path, []) if kind else _split_glob(storage, path)
@@ -138,6 +149,8 @@ def _search(
                     passed.append((path, is_folder))
         if not below:
             return files, passed
+        if root in level and len(below) > _FEW_FOLDERS and set(pattern[:-1]) <= {"*", "**"}:
+            folders.storage.expect_search(root)
         level = below
     raise SourceError(
         f"{folders.storage.show(root)} has folders more than {_MAX_DEPTH} deep. "
@@ -177,7 +190,7 @@ def _refuse_enclosing_table(folders: Folders, root: str) -> None:
     for candidate in candidates:
         if candidate and candidate != root:
             # The user may have no right to look above the folder that they named.
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, StoreError):
                 _refuse_table(folders, candidate)
 
 

@@ -241,6 +241,7 @@ class DataLoader(torch.utils.data.DataLoader[_Item_co]):
 
     def _begin(self, meter: Meter) -> tuple[Progress, EpochPlan, Results]:
         config = self._resolve()
+        meter.watch(config.source.stores())
         with self._state.beginning(config, self._on_all_ranks) as progress:
             self._meter, self._counted = meter, [progress]
             if self._recorder is not None:

@@ -144,7 +144,7 @@ def _streamed(
         budget = min(max(int(max_rows * row_bytes) // 2, budget), default_budget(workers))
         # Rows from two windows are slow to join, so the batch at a window's end is fetched alone.
         ends = accumulate(window.stop - window.start for window in schedule.windows(positions))
-        windows = schedule.windows(positions)
+        windows = partial(schedule.windows, positions)
         open_loads = partial(PackedWindows, table, windows, workers, sized_by_user, meter)
     else:
         max_rows = config.window_rows or len(table)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import polars as pl
@@ -82,24 +83,33 @@ class SlicedChunks:
         return self.table.locate(next(Spans(self._spans).between(position, position + 1))[0])
 
     def _scans(self) -> Iterator[Iterator[pl.DataFrame]]:
-        table, offsets = self.table, self.table.offsets()
-        runs = runs_of_groups(table, self.columns, max_rows=self._max_rows)
-        first = offsets.searchsorted(self._spans[0][0], "right") if self._spans else 0
-        ends = offsets[sorted({min(first, len(offsets) - 1), *(last for _, last in runs)})]
+        spans, later = self._runs(), self._runs()
+        ahead = self._scanner.read_ahead(self.table, self.columns, ([span] for span in later))
         # Without a function, a whole group takes little longer than its first rows.
         rows = _FIRST_BYTES / max(self._row_bytes, 8)
-        step = self._max_rows if table.has_static_schema else int(rows) + 1
+        step = self._max_rows if self.table.has_static_schema else int(rows) + 1
+        for number, (start, stop) in enumerate(spans):
+            yield self._scan(ahead.reading(number), start, stop, step)
+            step = self._max_rows
+
+    def _runs(self) -> Iterator[Span]:
+        """The spans, cut at the ends of runs of row groups, and after the very first group."""
+        offsets = self.table.offsets()
+        runs = runs_of_groups(self.table, self.columns, max_rows=self._max_rows)
+        first = offsets.searchsorted(self._spans[0][0], "right") if self._spans else 0
+        ends = offsets[sorted({min(first, len(offsets) - 1), *(last for _, last in runs)})]
         for start, stop in self._spans:
             while start < stop:
-                end = min(int(ends[ends.searchsorted(start, "right")]), stop)
-                yield self._scan(start, end, step)
-                start, step = end, self._max_rows
+                yield start, (start := min(int(ends[ends.searchsorted(start, "right")]), stop))
 
-    def _scan(self, start: int, stop: int, step: int) -> Iterator[pl.DataFrame]:
-        while start < stop:
-            end = min(start + min(step, self._max_rows), stop)
-            yield from self.table.scan_loose(start, end, self.columns)
-            start, step = end, 2 * step
+    def _scan(
+        self, reading: AbstractContextManager[None], start: int, stop: int, step: int
+    ) -> Iterator[pl.DataFrame]:
+        with reading:
+            while start < stop:
+                end = min(start + min(step, self._max_rows), stop)
+                yield from self.table.scan_loose(start, end, self.columns)
+                start, step = end, 2 * step
 
     def _chunks(self, frame: pl.DataFrame) -> list[_Chunk]:
         if not self.leaves:

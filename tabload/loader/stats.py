@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -12,10 +12,15 @@ import torch
 
 from tabload.internals.torch import is_profiling
 from tabload.machine import format_bytes
+from tabload.waiting import Waits
 
 STAGES = ("read", "transform", "gather", "copy")
 
 _WORTH_MENDING = 0.05
+_FOR_A_STORE = (
+    "To download faster, select fewer columns or run in the store's region; more workers will not "
+    "help"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Stats:
     queue_depth: int  #: fetches kept ahead
     bytes_held: int  #: the most that finished fetches held at once
     advice: str
+    store_seconds: float = 0.0  #: of `seconds`, in which a read was waiting on a remote store
 
     def __str__(self) -> str:
         lines = {
@@ -39,6 +45,7 @@ class Stats:
             "first batch": f"{self.first_batch_seconds:.3f} s",
             "waiting": f"{self.wait_fraction:.1%} of {self.seconds:.3f} s",
             **{stage: f"{seconds:.3f} s" for stage, seconds in self.stage_seconds.items()},
+            **({"store": f"{self.store_seconds:.3f} s of waiting"} if self.store_seconds else {}),
             "queue depth": f"{self.queue_depth} fetches",
             "bytes held": format_bytes(self.bytes_held),
         }
@@ -100,6 +107,8 @@ class Meter:
         self.transform_seconds = math.inf  # for each batch of the latest fetch
         self.batch_bytes = 1.0  # likewise
         self.remedies: Mapping[str, tuple[str, str]] = {}  # by stage: the cause, what to change
+        self._stores: dict[Waits, float] = {}  # each with its seconds before this epoch
+        self._store_seconds = 0.0
         self._workers = dict.fromkeys(STAGES, 0.0)
         self._unmarked: set[str] = set()
         self._held = self._most_held = self._rows = self._batches = 0
@@ -108,6 +117,9 @@ class Meter:
 
     def __reduce__(self) -> tuple[type[Meter], tuple[()]]:
         return Meter, ()
+
+    def watch(self, stores: Iterable[Waits]) -> None:
+        self._stores = {waits: waits.seconds for waits in stores} | self._stores
 
     def produced(self, seconds: Mapping[str, float], nbytes: int) -> None:
         with self._lock:
@@ -122,6 +134,8 @@ class Meter:
     ) -> None:
         """`nbytes` is 0 for a fetch that ran on this thread, and so was never `produced`."""
         self.depth = depth
+        if self._stores:
+            self._store_seconds = sum(one.seconds - before for one, before in self._stores.items())
         self.transform_seconds = seconds.get("transform", 0.0) / (len(sizes) or 1) + 1e-9
         self.first_batch = self.first_batch or perf_counter() - self.started
         self._rows += sum(self._sizes)
@@ -144,6 +158,7 @@ class Meter:
         rows = self._rows + sum(self._sizes[: batches - self._batches])
         stages = {stage: self._workers[stage] + self.seconds.get(stage, 0.0) for stage in STAGES}
         waited = min(self.seconds.get("wait", 0.0) / seconds, 1.0)
+        store = min(self._store_seconds, seconds)
         if not batches:
             advice = "No batch has been taken yet."
         elif waited < _WORTH_MENDING:
@@ -152,7 +167,10 @@ class Meter:
             costs = dict(stages)
             if "start" in self.remedies:  # what no stage accounts for of the first wait
                 costs["start"] = self.first_batch - sum(stages.values())
-            cause, remedy = self.remedies[max(costs, key=costs.__getitem__)]
+            stage = max(costs, key=costs.__getitem__)
+            cause, remedy = self.remedies[stage]
+            if stage == "read" and store >= self.seconds["wait"] / 2:
+                cause, remedy = "the store", f"{remedy}. {_FOR_A_STORE}"
             advice = f"{waited:.0%} of the time went to waiting on {cause}: {remedy}"
         return Stats(
             rows,
@@ -165,4 +183,5 @@ class Meter:
             self.depth,
             self._most_held,
             advice,
+            store,
         )

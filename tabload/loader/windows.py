@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, islice
@@ -26,7 +27,7 @@ from tabload.store.memory import MemoryBuilder
 from tabload.store.packing import arrow_batches
 from tabload.store.table import Stored
 from tabload.table import CHUNK_BYTES, Table
-from tabload.workers.threads import raise_if_stopped
+from tabload.waiting import raise_if_stopped
 
 # Later windows, which take the rest of a row group so that it is decoded once, hold this at most.
 _AHEAD_BYTES = 6 * CHUNK_BYTES
@@ -104,12 +105,12 @@ class PackedWindows:
     def __init__(
         self,
         table: Table,
-        windows: Iterator[Window],
+        windows: Callable[[], Iterator[Window]],
         workers: int,
         sized_by_user: bool,
         meter: Meter,
     ) -> None:
-        self._table, self._windows, self._meter = table, windows, meter
+        self._table, self._windows, self._meter = table, windows(), meter
         self._layout, self._columns = Layout(table.schema), table.schema.names()
         self._row_bytes: float = self._layout.strides[0]  # as seen
         self._scanner = Scanner(workers and workers + 1)
@@ -117,25 +118,43 @@ class PackedWindows:
         # With a function, decoding twice matters little, and a long read would stall training.
         fills_ahead = table.has_static_schema and not table.seekable
         self._ahead_bytes = fills_ahead * self._scanner.window_bytes(2 * _AHEAD_BYTES) / 2
+        reads = (chain.from_iterable(window.streams) for window in windows())
+        self._read_ahead = self._scanner.read_ahead(table, self._columns, reads)
         self._memory: Allocate = BufferPool(keep_bytes=int(self._ahead_bytes) or 1)
 
     def __iter__(self) -> Iterator[tuple[_Packed, int]]:
-        ahead, estimate = deque[_Filling](), self._table.row_bytes(self._columns)
-        while ahead or (ahead := deque(map(self._filling, islice(self._windows, 1)))):
-            window = ahead[0].window
+        ahead = deque[_Filling]()
+        for number in itertools.count():
+            if not (ahead := ahead or deque(map(self._filling, islice(self._windows, 1)))):
+                return
+            with self._read_ahead.reading(number):
+                if not number:
+                    self._keep_shared_groups(ahead[0].window)
+                yield from self._next_window(ahead)
+
+    def _keep_shared_groups(self, first: Window) -> None:
+        """Where a stream begins inside a row group, the one before it ends there, much later."""
+        starts = [stream[0][0] for stream in first.streams[1:] if stream]
+        inside = np.setdiff1d(starts, self._table.offsets()).tolist()
+        self._read_ahead.keep((row, row + 1) for row in inside)
+
+    def _next_window(self, ahead: deque[_Filling]) -> Iterator[tuple[_Packed, int]]:
+        """Load the first of these windows, in parts if need be, and leave the others there."""
+        window, estimate = ahead[0].window, self._table.row_bytes(self._columns)
+        while window.size * self._row_bytes <= self._max_bytes:
             window_bytes = window.size * max(self._row_bytes, estimate)
             count = 1 + int(min(self._ahead_bytes / window_bytes, _AHEAD_WINDOWS))
             ahead.extend(map(self._filling, islice(self._windows, max(count - len(ahead), 0))))
-            if window.size * self._row_bytes > self._max_bytes:
-                ahead.popleft()
-                yield from self._in_parts(window)
-                continue
             try:
                 later = list(islice(ahead, 1, count))
                 yield self._load(ahead.popleft(), later), window.stop - window.start
+                return
             except _TooLarge:
-                self._ahead_bytes = 0
-                ahead = deque(map(self._filling, [window, *(other.window for other in ahead)]))
+                self._ahead_bytes, windows = 0, [window, *(other.window for other in ahead)]
+                ahead.clear()
+                ahead.extend(map(self._filling, windows))
+        ahead.popleft()
+        yield from self._in_parts(window)
 
     def source(self, parts: Sequence[tuple[_Packed, int, int]]) -> tuple[TableSource, Rows]:
         stores = [packed.stored for packed, _, _ in parts]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tabload.plan.subset import Subset
 from tabload.sampling.windows import BLOCKS_IN_A_WINDOW, WINDOW_BYTES
 from tabload.store.memory import reads_files
 from tabload.table import ColumnMetadata, Table
+from tabload.waiting import Waits
 
 _MOST_DECODINGS = 4
 
@@ -41,6 +42,9 @@ class _Wrapper(BatchSource):
 
     def metadata(self) -> Mapping[str, ColumnMetadata]:
         return next(filter(None, (part.metadata() for part in self.parts)), {})
+
+    def stores(self) -> Collection[Waits]:
+        return {waits for part in self.parts for waits in part.stores()}
 
     def uncached(self) -> list[Table]:
         return [table for part in self.parts for table in part.uncached()]

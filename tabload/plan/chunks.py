@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from tabload.table import CHUNK_BYTES, Table
-from tabload.workers.threads import raise_if_stopped
+from tabload.waiting import raise_if_stopped
 
 _BLANK_ROWS = 1 << 20  # in a chunk that has no columns
 

@@ -1,6 +1,6 @@
 """Tables with one schema, end to end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -8,7 +8,8 @@ import polars as pl
 from tabload.hashing import digest
 from tabload.indices import Rows
 from tabload.once import once
-from tabload.table import ColumnMetadata, Table, gather_frame
+from tabload.table import ColumnMetadata, Held, Table, gather_frame
+from tabload.waiting import Waits
 
 
 class Concat(Table):
@@ -44,11 +45,23 @@ class Concat(Table):
         for parent in self.parents:
             parent.release()
 
+    @property
+    def stores(self) -> Collection[Waits]:
+        return {waits for parent in self.parents for waits in parent.stores}
+
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        for parent, first, last in self._parts(start, stop):
+            yield from parent.scan(first, last, columns)
+
+    def hold_rows(self, start: int, stop: int, columns: Sequence[str]) -> list[Held]:
+        parts = self._parts(start, stop)
+        return [held for parent, a, b in parts for held in parent.hold_rows(a, b, columns)]
+
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[Table, int, int]]:
         while start < stop:
             number = self._parent_of(start)
             at, end = int(self._starts[number]), min(stop, int(self._starts[number + 1]))
-            yield from self.parents[number].scan(start - at, end - at, columns)
+            yield self.parents[number], start - at, end - at
             start = end
 
     def take(self, rows: Rows, columns: Sequence[str]) -> pl.DataFrame:

@@ -157,12 +157,13 @@ def _count(steps: list[Step]) -> None:
     possible = np.stack([step.possible_groups(len(offsets) - 1) for step in masked])
     depths = np.logical_and.accumulate(possible).sum(0)
 
-    def read(run_: tuple[int, int]) -> list[list[tuple[int, _Bits]]]:
-        (first, last), masks = run_, [list[tuple[int, _Bits]]() for _ in masked]
-        if depth := depths[first]:
-            columns, operators = _recording(steps[: steps.index(masked[depth - 1]) + 1], masks)
-            chunks = chunks_of(table, int(offsets[first]), int(offsets[last]), columns)
-            deque(run(chunks, operators), 0)
+    def read(number: int) -> list[list[tuple[int, _Bits]]]:
+        (first, last), masks = runs[number], [list[tuple[int, _Bits]]() for _ in masked]
+        with ahead.reading(number):
+            if depth := depths[first]:
+                columns, operators = _recording(steps[: steps.index(masked[depth - 1]) + 1], masks)
+                chunks = chunks_of(table, int(offsets[first]), int(offsets[last]), columns)
+                deque(run(chunks, operators), 0)
         return masks
 
     columns = _recording(steps, [[] for _ in masked])[0]
@@ -172,7 +173,9 @@ def _count(steps: list[Step]) -> None:
         runs_of_groups(table, columns, depths),
     )
     with Scanner.for_runs(len(runs)) as scanner:
-        for (first, last), masks in zip(runs, scanner.map(read, runs), strict=True):
+        reads = ([(int(offsets[a]), int(offsets[b]))] if depths[a] else [] for a, b in runs)
+        ahead = scanner.read_ahead(table, columns, reads)
+        for (first, last), masks in zip(runs, scanner.map(read, range(len(runs))), strict=True):
             inside = offsets[first : last + 1]
             for count, own in zip(counts, masks, strict=True):
                 inside = count.add(inside, own)

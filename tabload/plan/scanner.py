@@ -27,11 +27,12 @@ from tabload.machine import (
 )
 from tabload.once import once
 from tabload.plan.expressions import has_categories
+from tabload.plan.read_ahead import Read, ReadAhead
 from tabload.table import CHUNK_BYTES, Table
-from tabload.waiting import wait_for
+from tabload.waiting import raise_if_stopped, wait_for
 from tabload.workers.handoff import Handoff
 from tabload.workers.pool import WorkerSetup
-from tabload.workers.threads import ThreadPool, raise_if_stopped
+from tabload.workers.threads import ThreadPool
 
 T = TypeVar("T")
 OnChunk = Callable[[int, pl.DataFrame], None]  # gets a chunk and the number of its first row
@@ -39,6 +40,7 @@ OnChunk = Callable[[int, pl.DataFrame], None]  # gets a chunk and the number of 
 # A thread holds a chunk, the pages that it came from, and what the steps make of it.
 _THREAD_BYTES = 8 * CHUNK_BYTES
 _WINDOW_SHARE = 0.4
+_READ_AHEAD_BYTES = 512 << 20
 _SMALLEST_RUN_BYTES = 8 << 20
 # A whole-table step holds its inputs, its results, and polars' temporaries between them.
 _WORKING_COPIES = 2.5
@@ -55,6 +57,7 @@ class Scanner:
         require_polars()
         self._alone = alone
         self._pool: ThreadPool | None = None
+        self._read_aheads: list[ReadAhead] = []
         self.threads = 0
         if threads:
             # One more than the cores, since a thread idles while polars decodes for it.
@@ -70,6 +73,12 @@ class Scanner:
         """How much one window may hold, given that two are in memory beside the chunks."""
         return min(wanted, max(self._budget * _WINDOW_SHARE, _THREAD_BYTES))
 
+    def read_ahead(self, table: Table, columns: Sequence[str], reads: Iterable[Read]) -> ReadAhead:
+        """Download for these reads ahead of time, until the scanner closes."""
+        budget = min(_READ_AHEAD_BYTES, self._budget / 8) if table.stores else 0
+        self._read_aheads.append(ahead := ReadAhead(table, columns, reads, budget))
+        return ahead
+
     @classmethod
     def for_runs(cls, count: int, *, alone: bool = False) -> Scanner:
         return cls(count if count > 1 else 0, alone=alone)
@@ -80,11 +89,14 @@ class Scanner:
     def __exit__(self, *_: object) -> None:
         if self._pool is not None:  # they may be writing to something that is about to be deleted
             self._pool.close(patience=threading.TIMEOUT_MAX)
+        self.close()
 
     def close(self) -> None:
         """Stop without waiting long. A busy thread ends with the chunk that it is on."""
         if self._pool is not None:
             self._pool.close()
+        for ahead in self._read_aheads:
+            ahead.close()
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         """`function` of each item, in order, with a few results for each thread waiting."""
@@ -140,6 +152,11 @@ def runs_of_groups(
     return runs
 
 
+def _rows_of_runs(table: Table, columns: Sequence[str]) -> list[tuple[int, int]]:
+    offsets = table.offsets().tolist()
+    return [(offsets[first], offsets[last]) for first, last in runs_of_groups(table, columns)]
+
+
 def scan_all(
     table: Table,
     columns: Sequence[str],
@@ -151,19 +168,20 @@ def scan_all(
     """Pass on every chunk, from several threads and in any order. `loose` is for the packer."""
     require_polars()
     table.prepare(columns)
-    offsets, scan = table.offsets().tolist(), table.scan_loose if loose else table.scan
+    spans, scan = _rows_of_runs(table, columns), table.scan_loose if loose else table.scan
 
-    def read(run: tuple[int, int]) -> None:
-        row = offsets[run[0]]
-        for frame in scan(row, offsets[run[1]], columns):
-            on_chunk(row, frame)
-            row += frame.height
-            del frame
-            raise_if_stopped()
+    def read(number: int) -> None:
+        row, stop = spans[number]
+        with ahead.reading(number):
+            for frame in scan(row, stop, columns):
+                on_chunk(row, frame)
+                row += frame.height
+                del frame
+                raise_if_stopped()
 
-    runs = runs_of_groups(table, columns)
-    with Scanner.for_runs(len(runs), alone=alone) as scanner:
-        deque(scanner.map(read, runs), 0)
+    with Scanner.for_runs(len(spans), alone=alone) as scanner:
+        ahead = scanner.read_ahead(table, columns, ([span] for span in spans))
+        deque(scanner.map(read, range(len(spans))), 0)
 
 
 def map_in_order(
@@ -172,13 +190,17 @@ def map_in_order(
     """`function` of every chunk, in order. It runs on the threads that read."""
     require_polars()
     table.prepare(columns)
-    offsets, runs = table.offsets().tolist(), runs_of_groups(table, columns)
-    scans = (table.scan(offsets[first], offsets[last], columns) for first, last in runs)
+    spans, schema = _rows_of_runs(table, columns), table.schema
+
+    def scan(number: int) -> Iterator[pl.DataFrame]:
+        with ahead.reading(number):
+            yield from table.scan(*spans[number], columns)
+
     # A Categorical's codes follow the order in which it is read, so one thread reads it.
-    schema = table.schema
     one_thread = any(has_categories(schema[name]) for name in columns)
-    with Scanner.for_runs(1 if one_thread else len(runs)) as scanner:
-        yield from scanner.in_order(scans, function)
+    with Scanner.for_runs(1 if one_thread else len(spans)) as scanner:
+        ahead = scanner.read_ahead(table, columns, ([span] for span in spans))
+        yield from scanner.in_order(map(scan, range(len(spans))), function)
 
 
 def scan_in_order(table: Table, columns: Sequence[str]) -> Iterator[pl.DataFrame]:

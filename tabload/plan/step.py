@@ -5,7 +5,7 @@ A step says only what it does itself. Nothing here recurses, so a chain may be o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -18,7 +18,8 @@ from tabload.once import once
 from tabload.plan.chunks import Chunk, Operator, chunks_of, run
 from tabload.plan.stacking import tighten
 from tabload.plan.widths import typical_bytes
-from tabload.table import Bounds, ColumnMetadata, Table, View
+from tabload.table import Bounds, ColumnMetadata, Held, Table, View
+from tabload.waiting import Waits
 
 T = TypeVar("T")
 
@@ -189,16 +190,34 @@ class Step(Table):
         return (tighten(frame, self.schema) for frame in self.scan_loose(start, stop, columns))
 
     def scan_loose(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        table, ranges, columns, operators = self._scanned(start, stop, columns)
+        for first, last in ranges:
+            for chunk in run(chunks_of(table, first, last, columns), operators):
+                yield chunk.frame
+                del chunk  # before the next is decoded
+
+    @property
+    def stores(self) -> Collection[Waits]:
+        *_, source = lineage(self)
+        return source.stores
+
+    def hold_rows(self, start: int, stop: int, columns: Sequence[str]) -> list[Held]:
+        table, ranges, columns, _ = self._scanned(start, stop, columns)
+        if isinstance(table, Step):  # it needs none of its input, or has it all already
+            return []
+        return [held for first, last in ranges for held in table.hold_rows(first, last, columns)]
+
+    def _scanned(
+        self, start: int, stop: int, columns: Sequence[str]
+    ) -> tuple[Table, Iterator[tuple[int, int]], Sequence[str], list[Operator]]:
+        """The table, rows and columns that a scan reads, and the operators that it then runs."""
         offsets, rows, operators = self.offsets(), slice(start, stop), list[Operator]()
         table: Table = self
         while isinstance(table, Step) and table.streams and columns and start < stop:
             rows, operator = table.scan_operator(rows, columns)
             operators.append(operator)
             table, columns = table.input, operator.columns
-        for first, last in _ranges_with_rows(table.offsets(), offsets, rows):
-            for chunk in run(chunks_of(table, first, last, columns), operators[::-1]):
-                yield chunk.frame
-                del chunk  # before the next is decoded
+        return table, _ranges_with_rows(table.offsets(), offsets, rows), columns, operators[::-1]
 
     def take(self, rows: Rows, columns: Sequence[str]) -> pl.DataFrame:
         self.offsets()

@@ -9,10 +9,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
+from tabload.waiting import stop_when
 from tabload.workers.info import WorkerInfo, forget_asking, set_thread_info
 from tabload.workers.pool import WorkerSetup
 
@@ -22,13 +23,6 @@ _AHEAD_SECONDS = 0.002
 _COURTESY_SECONDS = 0.0002
 
 _running: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
-_thread = threading.local()
-
-
-def raise_if_stopped() -> None:
-    """End a long task early, if it runs on a pool's thread and that pool has been closed."""
-    if (stopped := getattr(_thread, "stopped", None)) is not None and stopped.is_set():
-        raise CancelledError
 
 
 class ThreadPool:
@@ -93,7 +87,8 @@ class ThreadPool:
         return item
 
     def _serve(self, number: int, dataset: Any) -> None:
-        initialise, _thread.stopped = self._work.worker_init_fn, self.stopped
+        initialise = self._work.worker_init_fn
+        stop_when(self.stopped)
         while (item := self._next_item(number)) is not None:
             task, future, (seed, finish) = item
             if self.stopped.is_set():

@@ -161,12 +161,11 @@ def test_bad_files_are_named(old, new, message, tmp_path):
         Features.load(tmp_path / "f.json")
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/f.json", Path("gs://bucket/f.json"), "file:///f"])
-def test_a_url_is_not_taken_for_a_local_path(url, tmp_path, monkeypatch):
+def test_a_url_is_not_taken_for_a_local_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for call in (fitted().save, Features.load):
-        with pytest.raises(ValueError, match=r"local file, not a \w+:// URL"):
-            call(url)
+        with pytest.raises(ValueError, match="Pass the URL as a string"):
+            call(Path("gs://bucket/f.json"))
     assert not list(tmp_path.iterdir())
 
 

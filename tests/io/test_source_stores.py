@@ -1,22 +1,24 @@
 """Object stores: a real S3 server on loopback, and a store in memory that counts and fails."""
 
 import io
-import os
 import pickle
 
 import boto3
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import s3fs
 from fsspec.implementations.memory import MemoryFileSystem
+from loopback import only_loopback
 from moto.server import ThreadedMotoServer
 from pyarrow import fs
 from source_checks import read, values
 
 from tabload.errors import CacheError, SourceError, SourceNotFoundError
-from tabload.io import IpcSource, ParquetSource, storage, urls
+from tabload.features import Features, Vocabulary
+from tabload.io import IpcSource, ParquetSource
 
 REGION = "us-east-1"
 
@@ -29,13 +31,7 @@ def parquet_bytes(columns, **options):
 
 @pytest.fixture(scope="module")
 def server():
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            patch.delenv(name)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_CONFIG_FILE", os.devnull)
-        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-        patch.setenv("no_proxy", "127.0.0.1")
+    with only_loopback():
         moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
         moto.start()
         endpoint = f"http://127.0.0.1:{moto.get_host_and_port()[1]}"
@@ -96,15 +92,31 @@ def test_the_etag_tells_of_a_rewrite(server, access):
         read(old)
 
 
-def test_region_and_endpoint_come_from_the_environment_unless_given(monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:1")
-    monkeypatch.setenv("AWS_REGION", "from-environment")
-    assert urls.s3_options({"anon": True, "region": "given"}) == {
-        "anonymous": True,
-        "region": "given",
-        "endpoint_override": "http://127.0.0.1:1",
-    }
-    assert urls.s3_options({"profile": "left to s3fs"}) is None
+def test_many_partitions_with_folder_markers(server, access):
+    _, put = server
+    for day in range(5):
+        put(f"marked/day={day}/", b"")
+        put(f"marked/day={day}/empty/", b"")
+        put(f"marked/day={day}/_SUCCESS", b"")
+        put(f"marked/day={day}/a.parquet", parquet_bytes({"n": [day]}))
+    days = list(range(5))
+    assert values(ParquetSource("s3://bucket/marked", **access)) == {"n": days, "day": days}
+
+
+def test_a_version_does_not_depend_on_the_client(server):
+    endpoint, _ = server
+    options = {"access_key": "dummy", "secret_key": "dummy", "region": REGION}
+    options["endpoint_override"] = endpoint
+    by_url = ParquetSource("s3://bucket/table", storage_options=options)
+    by_pyarrow = ParquetSource("bucket/table", filesystem=fs.S3FileSystem(**options))
+    assert [f.file.version for f in by_url.footers] == [f.file.version for f in by_pyarrow.footers]
+
+
+def test_features_on_s3(access):
+    features = Features.fit(pl.DataFrame({"word": ["b", "a", "b"]}), word=Vocabulary("word"))
+    features.save("s3://bucket/features/f.json", **access)
+    loaded = Features.load("s3://bucket/features/f.json", **access)
+    assert loaded["word"].values["word"].to_list() == ["b", "a"]
 
 
 def test_an_unknown_scheme():
@@ -128,8 +140,7 @@ class Store(MemoryFileSystem):
 
 
 @pytest.fixture
-def store(monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_DELAYS", (0, 0, 0))
+def store():
     store = Store()
     store.pipe_file("/small", parquet_bytes({"n": [1]}))
     return store
@@ -150,8 +161,9 @@ def test_only_the_needed_bytes_are_fetched(store, kind):
     assert 160_000 <= store.fetched < 170_000
 
 
-def test_passing_errors_are_retried_a_few_times(store):
-    source = ParquetSource("/small", filesystem=store)
+def test_passing_errors_are_retried_as_often_as_is_set(store):
+    limits = {"max_retries": 3, "retry_init_backoff_ms": 1}
+    source = ParquetSource("/small", filesystem=store, storage_options=limits)
     store.failures = [ConnectionResetError("reset")] * 3
     assert values(source) == {"n": [1]}
     store.failures = [TimeoutError("timed out")] * 10

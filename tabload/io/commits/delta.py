@@ -11,7 +11,6 @@ from urllib.parse import unquote
 import pyarrow.parquet as pq
 
 from tabload.io.commits.finding import Finding
-from tabload.io.file import File
 from tabload.io.folders import Folders, partition_parents
 
 _FOLDER = "_delta_log"
@@ -87,7 +86,7 @@ def _read_checkpoint(folders: Folders, log: str, name: str) -> Iterator[Action]:
     if name.endswith(".json"):
         actions = _parse(storage.read(path))
     else:
-        reader = pq.ParquetFile(File.open(storage, path).as_arrow(), pre_buffer=False)
+        reader = pq.ParquetFile(storage.open(path).as_arrow(), pre_buffer=False)
         actions = reader.read(_CHECKPOINT_COLUMNS, use_threads=False).to_pylist()
     # Its removals are only reminders for VACUUM.
     yield from ({"add": added} for added in _of_kind(actions, "add"))
