@@ -42,7 +42,7 @@ class Folders:
         path = posixpath.join(parent, name)
         if path not in self._probed:
             try:
-                self._probed[path] = self.storage.kind(path) == "folder"
+                self._probed[path] = self.storage.is_folder(path)
             except Exception:
                 self._probed[path] = False
         return self._probed[path]

@@ -84,7 +84,7 @@ def _expand(folders: Folders, path: str, ends_in_slash: bool) -> tuple[str, list
     storage = folders.storage
     try:
         # The slash saves asking a store for a file of that name.
-        is_folder = ends_in_slash and not storage.local and storage.children(path)
+        is_folder = ends_in_slash and storage.is_folder(path)
         kind = "folder" if is_folder else storage.kind(path)
         if kind == "file":
             return posixpath.dirname(path), [Found(storage, path, (), named=True)]

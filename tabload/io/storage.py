@@ -50,6 +50,9 @@ class Storage(ABC):
     @abstractmethod
     def open(self, path: str) -> File: ...
 
+    def is_folder(self, path: str) -> bool:
+        return self.kind(path) == "folder"
+
     def show(self, path: str) -> str:
         return self.prefix + (public_part(path) if path.startswith(_WEB) else path)
 

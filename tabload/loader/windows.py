@@ -200,13 +200,12 @@ class PackedWindows:
         reads = [[(*span, filling)] for span in filling.unread[stream]]
         if reads:
             last, offsets = reads[-1], self._table.offsets()
-            group = int(offsets.searchsorted(last[0][1]))
-            end = int(offsets[group])
-            # A larger group is decoded in several chunks in any case.
-            is_one_chunk = (end - offsets[group - 1]) * self._row_bytes <= 1.25 * CHUNK_BYTES
-            for later in ahead if is_one_chunk else ():
+            end = int(offsets[offsets.searchsorted(last[0][1])])
+            # A longer read would be decoded in several chunks in any case.
+            end = min(end, last[0][0] + int(1.25 * CHUNK_BYTES / max(self._row_bytes, 1)))
+            for later in ahead:
                 unread, at = later.unread[stream], last[-1][1]
-                if at == end or not unread or unread[0][0] != at:
+                if at >= end or not unread or unread[0][0] != at:
                     break
                 _, stop, place = unread.popleft()
                 last.append((at, min(stop, end), place, later))

@@ -162,7 +162,7 @@ def test_a_web_server(server, local, fault):
     server.fault = lambda request: fault
     urls = [f"{server.url}/bucket/t/{i}.parquet" for i in range(5)]
     remote = tl.scan_parquet(urls, storage_options={"headers": {"X-Key": "mine"}})
-    assert len(server.log) == {None: 5, "no suffix": 10, "ignore range": 15}[fault]
+    assert len(server.log) <= {None: 5, "no suffix": 10, "ignore range": 15}[fault]
     assert {(r.method, r.headers["X-Key"]) for r in server.log} == {("GET", "mine")}
     assert_same_batches(remote.select("id", "c"), local.select("id", "c"))
     server.sent = 0

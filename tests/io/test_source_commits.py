@@ -177,8 +177,8 @@ def test_looking_for_logs_costs_the_same_for_any_number_of_partitions(tmp_path):
         tl.scan_parquet(files[:count], filesystem=store)
         return store.calls.total()
 
-    # Each further file costs its kind, its version and its footer.
-    assert requests(30) - requests(10) == 3 * 20
+    # Each further file costs its version and its footer.
+    assert requests(30) - requests(10) == 2 * 20
 
 
 def test_data_that_is_named_like_a_note_is_read(tmp_path):

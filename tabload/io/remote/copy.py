@@ -129,7 +129,8 @@ class PartialCopy:
         stop_when(block.dropped)
         try:
             if not block.dropped.is_set():
-                self._keep(block, file.fetch(block.start, block.stop))
+                if (data := file.fetch(block.start, block.stop, block.spill)) is not None:
+                    self._keep(block, data)
                 if all(b is block or b.arrived.done() for b in self._blocks):
                     file.check_reads()  # here, so that a decoding thread need not wait for it
             block.arrived.set_result(None)
@@ -137,7 +138,7 @@ class PartialCopy:
             block.arrived.set_exception(error)
             block.failed_at = time.monotonic()
 
-    def _keep(self, block: _Block, parts: Sequence[Any]) -> None:
+    def _keep(self, block: _Block, data: bytes) -> None:
         with self._locked():
             if block.dropped.is_set():
                 return None
@@ -145,8 +146,8 @@ class PartialCopy:
         try:
             if block.spill is not None:
                 with contextlib.suppress(OSError):  # the disk is full
-                    return block.spill.write(block.start, parts)
-            block.data = b"".join(parts)
+                    return block.spill.write(block.start, [data])
+            block.data = data
         finally:
             self.release([block])
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tabload.io.file import File, FileVersion, HeldBytes
 from tabload.io.remote.copy import PartialCopy
+from tabload.io.remote.spill import SpillFile
 
 if TYPE_CHECKING:
     from tabload.io.remote.storage import Answer, RemoteStorage
@@ -47,7 +48,8 @@ class RemoteFile(File):
             return self.read(start, edge) + self.tail[max(start - edge, 0) : stop - edge]
         if (data := self._copy.read(self, start, stop)) is None:
             with self.storage.waits:
-                data = b"".join(self.fetch(start, stop))
+                data = self.fetch(start, stop)
+        assert data is not None
         return data
 
     def hold(self, ranges: Sequence[tuple[int, int]]) -> HeldBytes:
@@ -55,19 +57,26 @@ class RemoteFile(File):
         inside = [(max(start, 0), min(stop, edge)) for start, stop in ranges]
         return self._copy.hold(self, [(start, stop) for start, stop in inside if start < stop])
 
-    def fetch(self, start: int, stop: int) -> Sequence[Any]:
-        """One request, whose bytes come as buffers."""
-        answer = self.storage.get(self.path, start, stop)
-        seen = answer.version
-        if answer.nbytes != stop - start or (seen and seen.size != self.version.size):
-            raise self.changed("has changed")
+    def fetch(self, start: int, stop: int, spill: SpillFile | None = None) -> bytes | None:
+        """One request. It returns None if the bytes went into `spill` as they came."""
+
+        def take(answer: Answer) -> bytes | None:
+            # An attempt may outlive this call, so only bytes that are known to be right may land.
+            if spill is None or spill.is_full or answer.version not in self._answered:
+                return b"".join(answer.parts)
+            spill.write(start, answer.parts)
+            return None
+
+        data, seen = self.storage.get(self.path, start, stop, take)
         if seen is None:
             self._unchecked += 1
+        elif seen.size != self.version.size:
+            raise self.changed("has changed")
         elif seen not in self._answered:
             if self._answered:
                 self.check()
             self._answered.add(seen)
-        return answer.parts
+        return data
 
     def check_reads(self) -> None:
         if (count := self._unchecked) > self._checked:

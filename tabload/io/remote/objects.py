@@ -105,7 +105,7 @@ class ObjectStorage(RemoteStorage):
                     raise
             else:
                 assert answer.version is not None
-                return answer.version, answer
+                return answer.version, answer._replace(parts=list(answer.parts))
         return self._version(path), None
 
     def _get(self, path: str, start: int, stop: int) -> Answer:
@@ -120,8 +120,7 @@ class ObjectStorage(RemoteStorage):
     def _answer(self, path: str, byte_range: Any) -> Answer:
         result = self._client.get(_key(path), options={"range": byte_range})
         version = self._of(result.meta)
-        # Parts as they arrive: joining them would copy each byte once more.
-        return Answer(list(result.stream(min_chunk_size=1)), version)
+        return Answer(result.stream(min_chunk_size=1), version)
 
     def _of(self, meta: Mapping[str, Any]) -> FileVersion:
         tag = (meta["e_tag"] or "").strip('"')

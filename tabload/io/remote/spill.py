@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from tabload.machine import descriptor_share
@@ -23,6 +23,7 @@ class SpillFile:
     """It has no name, so even SIGKILL leaves nothing behind. It closes with its last reference."""
 
     def __init__(self, size: int, tail: bytes) -> None:
+        self.is_full = False
         self.number = next(_numbers)  # its path will be another file's one day
         with tempfile.TemporaryFile(prefix="tabload-") as file:
             self._descriptor = os.dup(file.fileno())
@@ -39,11 +40,15 @@ class SpillFile:
         except OSError:
             return None
 
-    def write(self, start: int, parts: Sequence[Any]) -> None:
+    def write(self, start: int, parts: Iterable[Any]) -> None:
         for part in parts:
             rest = memoryview(part)
             while rest:
-                written = os.pwrite(self._descriptor, rest, start)
+                try:
+                    written = os.pwrite(self._descriptor, rest, start)
+                except OSError:
+                    self.is_full = True
+                    raise
                 rest, start = rest[written:], start + written
 
     def read(self, start: int, stop: int) -> bytes:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import posixpath
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tabload.errors import StoreError, StoreUnavailableError
 from tabload.io.file import TAIL_BYTES, File, FileVersion
@@ -18,6 +18,7 @@ from tabload.io.remote.retry import Retrier
 from tabload.io.storage import PathType, Storage
 from tabload.waiting import Waits
 
+T = TypeVar("T")
 #: Each name in a folder, with its version, or None for a folder.
 Listing = dict[str, FileVersion | None]
 
@@ -29,14 +30,10 @@ _LISTED_FROM_FILES = 4
 class Answer(NamedTuple):
     """Some bytes of a file."""
 
-    parts: Sequence[Any]  # buffers
+    parts: Iterable[Any]  # buffers, which may still be arriving
     #: The state of the file that they are from, if the client tells. Its tag may be spelt otherwise
     #: than a listing's.
     version: FileVersion | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(map(len, self.parts))
 
 
 class RemoteStorage(Storage):
@@ -79,8 +76,9 @@ class RemoteStorage(Storage):
     # The interface.
 
     def kind(self, path: str) -> PathType:
-        folder, name = posixpath.split(path)
-        if siblings := self._listings.get(folder):
+        if self._is_listed(path):
+            folder, name = posixpath.split(path)
+            siblings = self._listings[folder]
             return None if name not in siblings else "file" if siblings[name] else "folder"
         if path not in self._found and path not in self._listings:
             try:
@@ -91,6 +89,9 @@ class RemoteStorage(Storage):
                 if isinstance(error, StoreUnavailableError) or not self._has_children(path):
                     raise
         return "file" if path in self._found else "folder" if self._listings[path] else None
+
+    def is_folder(self, path: str) -> bool:
+        return self.kind(path) == "folder" if self._is_listed(path) else bool(self.children(path))
 
     def children(self, folder: str) -> dict[str, bool]:
         if folder not in self._listings:
@@ -122,21 +123,38 @@ class RemoteStorage(Storage):
                 found |= {path: listing.get(posixpath.basename(path)) for path in files}
         return found
 
-    def get(self, path: str, start: int, stop: int) -> Answer:
-        """It is short only if the file is."""
+    def get(
+        self, path: str, start: int, stop: int, take: Callable[[Answer], T]
+    ) -> tuple[T, FileVersion | None]:
+        """`take` reads the parts, again for each attempt. They are short only if the file is."""
 
-        def request() -> Answer:
-            answer = self._get(path, start, stop)
-            if answer.nbytes != stop - start and (answer.version or self._version(path))[0] >= stop:
-                raise ConnectionError(f"{answer.nbytes:,} of {stop - start:,} bytes arrived")
-            return answer
+        def request() -> tuple[T, FileVersion | None]:
+            answer, count = self._get(path, start, stop), 0
+
+            def counted() -> Iterator[Any]:
+                nonlocal count
+                for part in answer.parts:
+                    count += len(part)
+                    yield part
+
+            taken = take(answer._replace(parts=counted()))
+            if count == stop - start:
+                return taken, answer.version
+            if (version := answer.version or self._version(path)).size >= stop:
+                raise ConnectionError(f"{count:,} of {stop - start:,} bytes arrived")
+            return taken, version
 
         return self._retried(request, f"read {self.show(path)}", stop - start)
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         if stop is None:
-            stop = (self._found.get(path) or self._find(path))[0].size
-        return b"".join(self.get(path, start, stop).parts) if start < stop else b""
+            version, last = self._found.get(path) or self._find(path)
+            if last is not None and len(whole := b"".join(last.parts)) == version.size:
+                return whole[start:]
+            stop = version.size
+        if start >= stop:
+            return b""
+        return self.get(path, start, stop, lambda answer: b"".join(answer.parts))[0]
 
     def write(self, path: str, data: bytes) -> None:
         self._retried(partial(self._put, path, data), f"write {self.show(path)}")
@@ -146,6 +164,9 @@ class RemoteStorage(Storage):
         wanted = min(footer_bytes * 9 // 8, _LONGEST_GUESSED_TAIL)
         self._tail_bytes = max(self._tail_bytes, wanted)
         return self._tail_bytes
+
+    def _is_listed(self, path: str) -> bool:
+        return bool(self._listings.get(posixpath.dirname(path)))
 
     def _has_children(self, folder: str) -> bool:
         try:
