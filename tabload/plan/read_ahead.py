@@ -47,10 +47,11 @@ class ReadAhead:
 
     def close(self) -> None:
         self._closed = True
-        while self._held:
-            self._kept += self._held.pop(next(iter(self._held.copy()), 0), ())
-        while self._kept:
-            self._kept.pop().release()
+        for number in list(self._held):
+            self._kept += self._held.pop(number, ())
+        kept, self._kept = self._kept, []
+        for held in kept:
+            held.release()
 
     def _plan(self, begun: int) -> None:
         with self._planning:
