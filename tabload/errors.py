@@ -13,14 +13,6 @@ class SourceNotFoundError(SourceError, FileNotFoundError):
     """A path matches no file."""
 
 
-class StoreError(SourceError):
-    """A remote store refused a request."""
-
-
-class StoreUnavailableError(StoreError):
-    """A remote store kept failing for as long as it was tried."""
-
-
 class SchemaError(TabloadError):
     """A column is missing, or its type does not suit what was asked of it."""
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
-from tabload.errors import SourceError, StoreUnavailableError, TabloadError
+from tabload.errors import SourceError, TabloadError
 from tabload.io.limits import MAX_FOOTER_BYTES
+from tabload.io.remote.faults import StoreUnavailableError
 from tabload.table import Held
 
 if TYPE_CHECKING:

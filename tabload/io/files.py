@@ -19,6 +19,7 @@ from tabload.io.convert import check_columns, convert_column, frame_from_normal
 from tabload.io.digest import json_digest
 from tabload.io.file import File
 from tabload.io.file_columns import FileColumns
+from tabload.io.file_versions import check_unchanged, sample_digest
 from tabload.io.footer import FileSchema, Footer
 from tabload.io.partitions import (
     is_ambiguous,
@@ -35,7 +36,6 @@ from tabload.table import CHUNK_BYTES, Bounds, ColumnMetadata, Held, Source, pic
 from tabload.waiting import Waits
 
 _SAMPLED_FILES = 16
-_SAMPLE_BYTES = 1024
 _GUESSED_WIDTH = 32
 _PROBE_ROWS = 256
 
@@ -72,8 +72,9 @@ class FileSource(Source, Generic[F]):
         self._file_schemas: dict[bytes, FileSchema] = {}
         #: What is known of each file, in the table's order.
         self.footers = parallel_map(self._open, found, self._threads)
-        self._storages = {file.storage for file in found}
-        for storage in self._storages:
+        storages = {file.storage for file in found}
+        self._waits = {storage.waits for storage in storages if not storage.local}
+        for storage in storages:
             storage.end_search()
         self._texts = partition_texts(found, hive_types or {})
 
@@ -113,8 +114,10 @@ class FileSource(Source, Generic[F]):
         """
 
     @abstractmethod
-    def _byte_ranges(self, footer: F, groups: range, columns: list[str]) -> list[tuple[int, int]]:
-        """What to download ahead of decoding these row groups."""
+    def _byte_ranges(
+        self, footer: F, start: int, stop: int, columns: list[str]
+    ) -> list[tuple[int, int]]:
+        """What to download ahead of decoding these rows."""
 
     def _open(self, found: Found) -> F:
         shown = found.storage.show(found.path)
@@ -190,7 +193,7 @@ class FileSource(Source, Generic[F]):
 
     @property
     def stores(self) -> Collection[Waits]:
-        return [storage.waits for storage in self._storages if not storage.local]
+        return self._waits
 
     def hold_rows(self, start: int, stop: int, columns: Sequence[str]) -> list[Held]:
         holds: list[Held] = []
@@ -200,11 +203,11 @@ class FileSource(Source, Generic[F]):
             footer, base = self.footers[index], int(self._starts[index])
             end = min(stop, int(self._starts[index + 1]))
             if not footer.file.storage.local:
-                groups = range(footer.group_of(start - base), footer.group_of(end - base - 1) + 1)
                 names = [name for name in stored if self._columns.in_file(footer, name)]
                 # If the footer is damaged, the scan says so in its turn.
                 with contextlib.suppress(OSError, pa.ArrowException):
-                    holds.append(footer.file.hold(self._byte_ranges(footer, groups, names)))
+                    ranges = self._byte_ranges(footer, start - base, end - base, names)
+                    holds.append(footer.file.hold(ranges))
             start = end
         return holds
 
@@ -333,7 +336,7 @@ class FileSource(Source, Generic[F]):
     @once
     def _identity(self) -> str:
         # Rows can be reordered under an identical footer, so a little of the data counts too.
-        samples = parallel_map(_sample_bytes, self._sample, self._threads)
+        samples = parallel_map(sample_digest, self._sample, self._threads)
         footers = [(footer.file.version.size, footer.sha256) for footer in self.footers]
         return json_digest(footers, self._texts, samples)
 
@@ -346,29 +349,11 @@ class FileSource(Source, Generic[F]):
                     "unnoticed. Pass cache(..., version=) and change the version with the data."
                 )
         # The key of what was opened must not fetch old rows for files that have changed since.
-        unsure = []
-        for storage, own in itertools.groupby(files, lambda file: file.storage):
-            some = list(own)
-            listed = storage.listed_versions([file.path for file in some])
-            unsure += [file for file in some if listed.get(file.path) != file.version]
-        parallel_map(File.check, unsure, 1 if files[0].storage.local else self._threads)
-        states = [(f.file.shown, f.file.version, f.sha256) for f in self.footers]
+        check_unchanged(files)
+        states = [
+            (f.file.shown + f.file.storage.variant, f.file.version, f.sha256) for f in self.footers
+        ]
         return json_digest(type(self).__name__, states, self._texts, *self._corrections)
 
     def address(self) -> str:
         return self._address
-
-
-def _sample_bytes(footer: Footer) -> str:
-    body = footer.file.version.size - footer.size
-    if body <= 64 * _SAMPLE_BYTES:
-        ranges = [(0, body)]
-    else:
-        starts = [(body - _SAMPLE_BYTES) * i // 7 for i in range(8)]
-        ranges = [(start, start + _SAMPLE_BYTES) for start in starts]
-    file = footer.file
-    with file.blamed():
-        samples = parallel_map(
-            lambda span: file.read(*span), ranges, 1 if file.storage.local else 8
-        )
-        return json_digest([sample.hex() for sample in samples])

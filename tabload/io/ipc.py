@@ -96,10 +96,11 @@ class IpcSource(FileSource[IpcFooter]):
         )
 
     def _byte_ranges(
-        self, footer: IpcFooter, groups: range, columns: list[str]
+        self, footer: IpcFooter, start: int, stop: int, columns: list[str]
     ) -> list[tuple[int, int]]:
         if footer.dictionaries is None and len(columns) < len(footer.columns):
             return []  # pyarrow asks for just their buffers
+        groups = range(footer.group_of(start), footer.group_of(stop - 1) + 1)
         blocks = [footer.batches[group] for group in groups]
         if footer.dictionaries is not None:
             needed = {block for group in groups for block in footer.dictionaries[group]}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -22,18 +21,17 @@ from tabload.io.files import Decoded, FileSource
 from tabload.io.footer import FileSchema, leaf_types
 from tabload.io.limits import MAX_ROW_BYTES
 from tabload.io.parquet_cursor import Cursor
+from tabload.io.parquet_download import downloaded, is_peek, wanted_ranges
 from tabload.io.parquet_footer import ParquetFooter, is_ordered, read_footer
 from tabload.io.parquet_int96 import check_int96, has_far_dates, in_microseconds
-from tabload.io.parquet_polars import polars_can_open, read_with_polars
+from tabload.io.parquet_polars import POLARS_GROUP_BYTES, polars_can_open, read_with_polars
 from tabload.io.paths import Paths
 from tabload.io.threads import LruCache
 from tabload.table import CHUNK_BYTES, Bounds, pick
 
 # For smaller reads, polars' cost per call outweighs its speed.
 _POLARS_MIN_BYTES = 256 << 10
-# polars fetches whole column chunks for any slice of a group, so larger groups, and finer
-# slices, need a cursor.
-_POLARS_MAX_GROUP_BYTES = 6 * CHUNK_BYTES
+# polars reads whole column chunks for any slice of a group, so finer slices need a cursor.
 _POLARS_MOST_SLICES = 24
 
 
@@ -55,7 +53,7 @@ class ParquetSource(FileSource[ParquetFooter]):
         self._cursors: LruCache[Cursor] = LruCache()
         self._scans: LruCache[pl.LazyFrame] = LruCache()
         self._readers: LruCache[pq.ParquetReader] = LruCache()
-        self._unfinished: LruCache[HeldBytes] = LruCache(1)
+        self._downloads: LruCache[HeldBytes] = LruCache(1)
         self._bounds: dict[str, Bounds | None] = {}
         #: INT96 columns with dates that nanoseconds cannot hold.
         self._far: set[str] = set()
@@ -100,7 +98,7 @@ class ParquetSource(FileSource[ParquetFooter]):
                     f"limit is {MAX_ROW_BYTES:,}. Select fewer columns, or split the values."
                 )
             read = _Read(footer, groups, start, end, columns, row_bytes)
-            with self._downloaded(read, size):
+            with downloaded(footer, start, end, columns, self._downloads):
                 if plain and (frame := self._read_plain(read, size)) is not None:
                     start += frame.height
                     yield frame
@@ -112,27 +110,9 @@ class ParquetSource(FileSource[ParquetFooter]):
             start = end
 
     def _byte_ranges(
-        self, footer: ParquetFooter, groups: range, columns: list[str]
+        self, footer: ParquetFooter, start: int, stop: int, columns: list[str]
     ) -> list[tuple[int, int]]:
-        return footer.byte_ranges(groups, footer.leaves(columns))
-
-    @contextmanager
-    def _downloaded(self, read: _Read, size: float) -> Iterator[None]:
-        """Get whole column chunks at once. Larger ones come a page at a time, or by read-ahead."""
-        footer = read.footer
-        if footer.file.storage.local or size > _POLARS_MAX_GROUP_BYTES:
-            yield
-            return
-        held = footer.file.hold(self._byte_ranges(footer, read.groups, read.columns))
-        if held.nbytes and (read.stop < footer.offsets[read.groups.stop] or size > CHUNK_BYTES):
-            # Nothing was read ahead, and the next read is likely to go on in this group.
-            self._unfinished.put(None, held)
-            yield
-            return
-        try:
-            yield
-        finally:
-            held.release()
+        return wanted_ranges(footer, start, stop, columns)
 
     def _read_plain(self, read: _Read, size: float) -> pl.DataFrame | None:
         """A first chunk of these rows from polars, or None to leave them all to pyarrow."""
@@ -141,7 +121,9 @@ class ParquetSource(FileSource[ParquetFooter]):
         # A few rows at a group's edge are the tail of a longer read, not worth a cursor.
         inside = first < start and end < last
         sliver = inside and (end - start) * _POLARS_MOST_SLICES < last - first
-        if sliver or not self._suits_polars(footer, groups, size, columns):
+        if sliver or is_peek(footer, end, columns):
+            return None
+        if not self._suits_polars(footer, groups, size, columns):
             return None
         # Equal steps, so that a group just over CHUNK_BYTES leaves no tiny remainder.
         steps = max(round((end - start) * row_bytes / CHUNK_BYTES + 0.25), 1)
@@ -201,7 +183,7 @@ class ParquetSource(FileSource[ParquetFooter]):
         self, footer: ParquetFooter, groups: range, size: float, columns: list[str]
     ) -> bool:
         return (
-            max(_POLARS_MIN_BYTES, footer.size) <= size <= _POLARS_MAX_GROUP_BYTES
+            max(_POLARS_MIN_BYTES, footer.size) <= size <= POLARS_GROUP_BYTES
             and not footer.beyond_polars
             and footer.passes_checksums(groups, footer.leaves(columns))
         )
@@ -284,7 +266,7 @@ class ParquetSource(FileSource[ParquetFooter]):
             while start < end:
                 table = cursor.read(start, end)
                 start += len(table)
-                if start == end < cursor.end:
+                if start == end < cursor.end and not is_peek(footer, end, columns):
                     # Before yielding, since the caller need not come back after its last row.
                     self._cursors.put(key, cursor)
                 yield table

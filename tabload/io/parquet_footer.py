@@ -65,6 +65,13 @@ class ParquetFooter(Footer):
             size += chunk.num_values * width if width else self._text_bytes(leaf, chunk)
         return size
 
+    def group_bytes(self, group: int, columns: Sequence[str]) -> float:
+        """Like `decoded_bytes`, but without reading the metadata of fixed-width columns."""
+        widths = [self.columns[name].width for name in columns]
+        varying = [name for name, width in zip(columns, widths, strict=True) if width is None]
+        fixed = sum(filter(None, widths)) * self.group_rows(group)
+        return fixed + (self.decoded_bytes(group, varying) if varying else 0)
+
     def byte_ranges(self, groups: Sequence[int], leaves: Sequence[int]) -> list[tuple[int, int]]:
         ranges = []
         for chunk in self._chunks(groups, leaves):

@@ -10,6 +10,10 @@ from tabload.io.parquet_footer import ParquetFooter
 from tabload.io.remote.ranges import joined
 from tabload.io.remote.spill import SpillFile
 from tabload.io.threads import LruCache
+from tabload.table import CHUNK_BYTES
+
+# polars reads whole column chunks for any slice of a row group, so larger ones are left to pyarrow.
+POLARS_GROUP_BYTES = 6 * CHUNK_BYTES
 
 
 def read_with_polars(

@@ -11,10 +11,11 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from tabload.errors import SourceError, SourceNotFoundError, StoreError, TabloadError
+from tabload.errors import SourceError, SourceNotFoundError, TabloadError
 from tabload.io.commits import check_commits
 from tabload.io.folders import Folders, partition_parents
 from tabload.io.passed_over import is_document, is_hidden, may_hold_data, recover_data
+from tabload.io.remote.faults import StoreError
 from tabload.io.storage import Storage
 from tabload.io.threads import parallel_map
 from tabload.io.urls import Resolver

@@ -28,6 +28,8 @@ class Storage(ABC):
     prefix = ""
     #: Which store this is, without its secrets.
     name = ""
+    #: A digest of what else tells its files from others that are shown alike.
+    variant = ""
 
     @abstractmethod
     def kind(self, path: str) -> PathType: ...

@@ -12,7 +12,8 @@ from tabload.errors import SourceError
 from tabload.io.remote.connect import connect, wrap
 from tabload.io.remote.filesystems import FsspecStorage
 from tabload.io.remote.options import split_limits
-from tabload.io.remote.web import WebStorage
+from tabload.io.remote.storage import RemoteStorage
+from tabload.io.remote.web import WebStorage, is_signed
 from tabload.io.storage import LocalStorage, Storage, public_part
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://(.*)", re.DOTALL)
@@ -33,13 +34,14 @@ class Resolver:
         self._local = LocalStorage()
         self._given = None if filesystem is None else self._wrap(filesystem)
         self._stores: dict[tuple[str, str, str], Storage] = {}
+        self._hosts: dict[tuple[str, str], RemoteStorage] = {}
 
     def resolve(self, text: str) -> tuple[Storage, str]:
         url = _URL.fullmatch(text)
         scheme, path = (url[1].lower(), url[2]) if url else ("", text)
         host, is_web = path.partition("/")[0], scheme in ("http", "https")
-        if scheme in ("s3", "s3a", "gs", "gcs") and re.match(r"[^/:]*:.*@", path):
-            raise SourceError(f"a {scheme}:// URL cannot hold keys. Pass them in storage_options.")
+        if not is_web:
+            _refuse_secrets(scheme, text)
         if is_web:
             path = text
         elif scheme == "file":
@@ -51,7 +53,10 @@ class Resolver:
         if storage is None:
             key = scheme, host, urlsplit(text).query if is_web else ""
             if key not in self._stores:
-                self._stores[key] = connect(scheme, host, text, self._options)
+                self._stores[key] = made = connect(scheme, host, text, self._options)
+                # Each presigned URL has its own storage, but one bound on requests holds for all.
+                first = self._hosts.setdefault((scheme, host), made)
+                made.queue, made.waits = first.queue, first.waits
             storage = self._stores[key]
         if storage.local:
             path = os.path.join(os.getcwd(), os.path.expanduser(path))
@@ -80,3 +85,17 @@ class Resolver:
                 f"filesystem must come from pyarrow.fs or fsspec, not {type(filesystem).__name__}"
             )
         return self._local if is_local else wrap(filesystem, limits)
+
+
+def _refuse_secrets(scheme: str, text: str) -> None:
+    """These would be taken for a file's name, and then be shown in the error that follows."""
+    if re.search(r"::\w+://", text):
+        raise SourceError(
+            "a chained URL cannot be read. Open it with fsspec, and pass filesystem=."
+        )
+    has_keys = scheme in ("s3", "s3a", "gs", "gcs") and re.match(r"\w+://[^/:]*:.*@", text)
+    if has_keys or (scheme not in ("", "file") and is_signed(text)):
+        raise SourceError(
+            f"a {scheme}:// URL cannot hold keys or a signature. Pass them in storage_options, or "
+            "use the signed https:// URL."
+        )

@@ -2,8 +2,12 @@
 
 import base64
 import importlib.util
+import io
+import tarfile
+import time
 from datetime import timedelta
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -161,20 +165,59 @@ def test_google_and_azure(server, local, tmp_path, scheme):
 def test_a_web_server(server, local, fault):
     server.fault = lambda request: fault
     urls = [f"{server.url}/bucket/t/{i}.parquet" for i in range(5)]
-    remote = tl.scan_parquet(urls, storage_options={"headers": {"X-Key": "mine"}})
+    remote = tl.scan_parquet(
+        urls, storage_options={"headers": {"X-Key": "mine"}, "user_agent": "me"}
+    )
     assert len(server.log) <= {None: 5, "no suffix": 10, "ignore range": 15}[fault]
-    assert {(r.method, r.headers["X-Key"]) for r in server.log} == {("GET", "mine")}
+    assert {(r.headers["User-Agent"], r.headers["X-Key"]) for r in server.log} == {("me", "mine")}
+    assert {request.method for request in server.log} == {"GET"}
     assert_same_batches(remote.select("id", "c"), local.select("id", "c"))
     server.sent = 0
     assert_same_batches(remote.select("a"), local.select("a"))
     assert fault == "ignore range" or server.sent < 1.1 * 8 * len(local)
 
 
-def test_urls_that_differ_only_in_a_query_have_their_own_caches(server, local, tmp_path):
-    def address(query):
-        return tl.scan_parquet(f"{server.url}/bucket/t/0.parquet?{query}")._table.address()
+@pytest.mark.parametrize("name", ["id", "key", "sp", "auth_user"])
+def test_a_query_counts_for_a_cache_unless_it_is_a_signature(server, local, tmp_path, name):
+    def entry(query):
+        remote = tl.scan_parquet(f"{server.url}/bucket/t/0.parquet?{query}")
+        return remote.select("id").cache(tmp_path / "cache").cache_path, remote._table.address()
 
-    assert address("id=1&X-Amz-Signature=a") == address("id=1&X-Amz-Signature=b") != address("id=2")
+    assert not set(entry(f"{name}=1")) & set(entry(f"{name}=2"))
+    assert entry("id=1&X-Amz-Date=1&X-Amz-Signature=a") == entry("id=1&X-Amz-Signature=b")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "az://c/f.parquet?sv=1&sig=hunter2",
+        "s3://b/f.parquet?X-Amz-Signature=hunter2",
+        "s3://id:hunter2@b/f.parquet",
+        "simplecache::http://me:hunter2@127.0.0.1:1/f.parquet",
+    ],
+)
+def test_a_secret_in_another_kind_of_url_is_refused_unseen(server, url):
+    options = other_store(server, "az") if url.startswith("az") else server.options
+    with pytest.raises(SourceError, match="cannot") as caught:
+        tl.scan_parquet(url, storage_options=options)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_archive_is_read_by_one_thread_at_a_time(tmp_path):
+    paths = write_numbers(tmp_path / "t", 12, 20_000, row_group_size=1000)
+    with tarfile.open(tmp_path / "t.tar", "w") as archive:
+        archive.add(tmp_path / "t", "t")
+
+    class Slow(io.FileIO):
+        def read(self, size=-1):
+            time.sleep(0.0005)  # between a seek and its read
+            return super().read(size)
+
+    with Slow(tmp_path / "t.tar") as file:
+        remote = tl.scan_parquet(
+            [f"t/{path.name}" for path in paths], filesystem=fsspec.filesystem("tar", fo=file)
+        )
+        assert_same_batches(remote.select("id", "b"), tl.scan_parquet(paths).select("id", "b"))
 
 
 @pytest.mark.parametrize("source", ["folder", "glob", "list", "filesystem"])

@@ -105,6 +105,15 @@ def test_a_refusal_is_called_what_it_is(server, local, client, status, message):
     assert_same_batches(remote, local)  # nothing is left broken
 
 
+def test_a_failure_is_not_remembered(server, local):
+    remote = opener(server, "obstore", max_retries=0)()
+    server.fault = lambda request: 503
+    with pytest.raises(SourceError, match="throttling"):
+        remote[:3]
+    server.reset()
+    assert remote[:3]["id"].tolist() == [0, 1, 2]
+
+
 def test_retries_stop_at_the_time_that_is_set(server, local):
     server.fault = lambda request: 500
     with pytest.raises(SourceError, match=r"keeps failing \(HTTP 500.*raise retry_timeout"):

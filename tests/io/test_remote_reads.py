@@ -1,8 +1,12 @@
 """What a remote table costs in requests, bytes and disk. The local files give the right batches."""
 
+import errno
 import gc
+import json
 import os
 import re
+import subprocess
+import sys
 import time
 from itertools import islice, pairwise
 
@@ -155,6 +159,42 @@ def test_columns_that_take_other_decoders(server, written):
     assert_same_batches(remote, local, shuffle="window", window_rows=8000)
     assert server.sent < 1.1 * stored_bytes(server, [*table.column_names, "items.list.element"])
     assert remote[[59_999, 3, 30_000]]["id"].tolist() == [59_999, 3, 30_000]
+
+
+def test_the_first_rows_of_a_large_group_cost_its_first_pages(server):
+    write_numbers(server.root / "bucket/table", 1, 2_000_000, row_group_size=2_000_000)
+    remote, local = (table.select("id", "a", "b", "c") for table in both(server))
+    server.reset()
+    assert remote[:5]["id"].tolist() == [0, 1, 2, 3, 4]
+    assert_same_batches(remote.head(10), local.head(10))
+    assert server.sent < stored_bytes(server, remote.schema) / 6
+
+
+def test_a_full_disk_is_not_the_stores_fault(server, monkeypatch):
+    def full(descriptor, data, at, write=os.pwrite):
+        if at < 1_000_000:  # the footer has room
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, data, at)
+
+    write_numbers(server.root / "bucket/table", 2, 40_000)
+    monkeypatch.setattr(os, "pwrite", full)
+    assert_same_batches(*both(server, max_retries=0))
+
+
+def test_many_tables_and_urls_fit_in_few_descriptors(server):
+    paths = write_numbers(server.root / "bucket/table", 100, 100)
+    urls = [f"{server.url}/bucket/table/{path.name}?sig={i}" for i, path in enumerate(paths)]
+    script = """
+import json, os, resource, sys, tabload as tl
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+options, urls = json.loads(sys.argv[1])
+tables = [tl.scan_parquet("s3://bucket/table", storage_options=options) for _ in range(5)]
+for table in [*tables, tl.scan_parquet(urls)]:
+    counts = [len(os.listdir("/proc/self/fd")) for _ in tl.DataLoader(table, 1000)]
+    assert len(counts) == 10 and max(counts) < 170, counts
+"""
+    server.latency = 0.05
+    subprocess.run([sys.executable, "-c", script, json.dumps([server.options, urls])], check=True)
 
 
 def test_ipc_batches_are_read_ahead(server):

@@ -70,7 +70,7 @@ def make(request, tmp_path, monkeypatch):
     if route == "polars":
         monkeypatch.setattr(ParquetSource, "_suits_polars", lambda *_: True)
     else:
-        monkeypatch.setattr(parquet, "_POLARS_MAX_GROUP_BYTES", 0)
+        monkeypatch.setattr(parquet, "POLARS_GROUP_BYTES", 0)
     memory = MemoryFileSystem()
 
     def build(table):

@@ -30,7 +30,7 @@ def cursors(monkeypatch):
         opened.append(groups)
         return parquet_cursor.Cursor(footer, groups, *rest)
 
-    monkeypatch.setattr(parquet, "_POLARS_MAX_GROUP_BYTES", 0)
+    monkeypatch.setattr(parquet, "POLARS_GROUP_BYTES", 0)
     monkeypatch.setattr(parquet, "Cursor", cursor)
     return opened
 

@@ -1,5 +1,6 @@
 """Object stores: a real S3 server on loopback, and a store in memory that counts and fails."""
 
+import errno
 import io
 import pickle
 
@@ -172,8 +173,9 @@ def test_passing_errors_are_retried_as_often_as_is_set(store):
     assert len(store.failures) == 6
 
 
-def test_a_refusal_is_not_retried(store):
-    store.failures = [PermissionError("denied")] * 2
+@pytest.mark.parametrize("refusal", [PermissionError("denied"), OSError(errno.ELOOP, "denied")])
+def test_a_refusal_is_not_retried(store, refusal):
+    store.failures = [refusal] * 2
     with pytest.raises(SourceError, match=r"small.*denied"):
         ParquetSource("/small", filesystem=store)
     assert len(store.failures) == 1

@@ -57,15 +57,28 @@ def connect(scheme: str, bucket: str, url: str, given: Mapping[str, Any]) -> Rem
     elif scheme in ("az", "azure", "abfs", "abfss"):
         storage = _to_azure(scheme, bucket, options, limits)
     elif scheme in ("http", "https"):
-        options.pop("allow_http", None)
-        _refuse_unknown(scheme, options, {"headers", *_FSSPEC_WEB})
-        if options.keys() <= {"headers"}:
-            storage = WebStorage(url, options.get("headers") or {}, limits)
+        storage = _to_web(scheme, url, options, limits)
     elif scheme == "hf":
         _refuse_unknown(scheme, options, _HUB)
     elif isinstance(given.get("timeout"), int | float):  # as FTP and SSH take
         options["timeout"] = given["timeout"]
     return storage or _through_fsspec(scheme, url, options, limits)
+
+
+def _to_web(scheme: str, url: str, options: dict[str, Any], limits: Limits) -> WebStorage | None:
+    """It leaves `options` in fsspec's names."""
+    options.pop("allow_http", None)
+    if "user_agent" in options:
+        options["headers"] = {"User-Agent": options.pop("user_agent"), **options.get("headers", {})}
+    for key in sorted(options.keys() & CLIENT_OPTIONS):
+        raise SourceError(
+            f"the storage option {key!r} is for object stores. For {scheme}:// URLs, set "
+            "HTTPS_PROXY or SSL_CERT_FILE in the environment, or pass fsspec's client_kwargs."
+        )
+    _refuse_unknown(scheme, options, {"headers", "user_agent", *_FSSPEC_WEB})
+    if options.keys() <= {"headers"}:
+        return WebStorage(url, options.get("headers") or {}, limits)
+    return None
 
 
 def _to_google(

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from tabload.io.file import HeldBytes, LocalFile
 from tabload.io.remote.ranges import Range, joined, requests_for, without
-from tabload.io.remote.spill import SpillFile, free_disk_bytes
+from tabload.io.remote.spill import DiskFullError, SpillFile, free_disk_bytes
 from tabload.table import CHUNK_BYTES
 from tabload.waiting import stop_when, wait_or_stop
 
@@ -145,7 +145,7 @@ class PartialCopy:
             block.users += 1  # so that no other block takes its place during the write
         try:
             if block.spill is not None:
-                with contextlib.suppress(OSError):  # the disk is full
+                with contextlib.suppress(DiskFullError):
                     return block.spill.write(block.start, [data])
             block.data = data
         finally:

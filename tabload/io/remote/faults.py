@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import errno
 import re
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import NamedTuple
+
+from tabload.errors import SourceError
+
+
+class StoreError(SourceError):
+    """A store refused a request."""
+
+
+class StoreUnavailableError(StoreError):
+    """A store kept failing for as long as it was tried."""
 
 
 class Cause(Enum):
@@ -17,7 +28,7 @@ class Cause(Enum):
     UNREACHABLE = "there is no connection", "Check the URL or endpoint, and the network."
     THROTTLED = "the store is throttling requests", "To wait longer, raise {limit}."
     PASSING = "the store keeps failing", "To wait longer, raise {limit}."
-    UNKNOWN = "the client failed", "Check the URL and storage_options."
+    UNKNOWN = "the client failed", "Check the URL, or pass filesystem= to use another client."
 
 
 class Fault(NamedTuple):
@@ -50,6 +61,7 @@ _NETWORK = re.compile(
     r"Connect|Disconnect|Timeout|TimedOut|Payload|Protocol|Incomplete|ClientOSError|ReadError"
     r"|HttpError"
 )
+_LASTING = (errno.ELOOP, errno.ENAMETOOLONG, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EEXIST)
 _MISUSE = (ValueError, TypeError, NotImplementedError, IsADirectoryError, NotADirectoryError)
 
 
@@ -81,7 +93,7 @@ def _cause(error: BaseException, words: str, status: int | None) -> Cause:
         return Cause.PASSING if _NETWORK.search(words.partition("\n")[2]) else Cause.MISSING
     if isinstance(error, PermissionError):
         return Cause.DENIED
-    if isinstance(error, _MISUSE):
+    if isinstance(error, _MISUSE) or getattr(error, "errno", None) in _LASTING:
         return Cause.REFUSED
     return Cause.PASSING if isinstance(error, OSError) or _NETWORK.search(words) else Cause.UNKNOWN
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tabload.io.file import File, FileVersion, HeldBytes
 from tabload.io.remote.copy import PartialCopy
-from tabload.io.remote.spill import SpillFile
+from tabload.io.remote.spill import DiskFullError, SpillFile
 
 if TYPE_CHECKING:
     from tabload.io.remote.storage import Answer, RemoteStorage
@@ -64,7 +65,11 @@ class RemoteFile(File):
             # An attempt may outlive this call, so only bytes that are known to be right may land.
             if spill is None or spill.is_full or answer.version not in self._answered:
                 return b"".join(answer.parts)
-            spill.write(start, answer.parts)
+            try:
+                spill.write(start, answer.parts)
+            except DiskFullError:
+                deque(answer.parts, 0)
+                return b""
             return None
 
         data, seen = self.storage.get(self.path, start, stop, take)
@@ -76,7 +81,7 @@ class RemoteFile(File):
             if self._answered:
                 self.check()
             self._answered.add(seen)
-        return data
+        return self.fetch(start, stop) if data == b"" else data
 
     def check_reads(self) -> None:
         if (count := self._unchecked) > self._checked:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
+import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +19,7 @@ from tabload.io.remote.storage import Answer, Listing, RemoteStorage
 from tabload.io.threads import LruCache
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "sha", "mtime", "LastModified", "last_modified")
+_turns: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
 
 
 class ArrowStorage(RemoteStorage):
@@ -78,11 +81,21 @@ class FsspecStorage(RemoteStorage):
         options = dict(filesystem.storage_options)
         super().__init__(limits, secrets_in(options))
         self._fs, self.prefix = filesystem, prefix
+        self._is_serial = _has_one_handle(filesystem)
         options |= options.get("client_kwargs") or {}
         places = ("endpoint_url", "host", "account_name", "fo", "path")
         self.name = redact(
             " ".join([type(filesystem).__name__, *(str(options.get(k, "")) for k in places)])
         )
+
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        with self._turns if self._is_serial else contextlib.nullcontext():
+            return getattr(self._fs, method)(*arguments, **options)
+
+    @property
+    def _turns(self) -> threading.Lock:
+        """The file system's, since tables may share one."""
+        return _turns.setdefault(self._fs, threading.Lock())
 
     def strip_protocol(self, url: str) -> str:
         return str(self._fs._strip_protocol(url))
@@ -92,7 +105,7 @@ class FsspecStorage(RemoteStorage):
             return {}  # fsspec would take a page's links for files
         self._fs.invalidate_cache(folder)
         names: Listing = {}
-        for info in self._fs.ls(folder, detail=True):
+        for info in self._call("ls", folder, detail=True):
             path = info["name"].rstrip("/")
             if path.strip("/") != folder.strip("/"):
                 name = path.rpartition("/")[2]
@@ -106,14 +119,14 @@ class FsspecStorage(RemoteStorage):
 
     def _version(self, path: str) -> FileVersion:
         self._fs.invalidate_cache(path)  # fsspec answers from old listings
-        info = self._fs.info(path)
+        info = self._call("info", path)
         if info["type"] == "directory":
             raise FileNotFoundError(path)
         keys = (*_VERSION_KEYS, "Last-Modified", "updated", "created")
         return FileVersion(int(info["size"]), next((str(info[k]) for k in keys if info.get(k)), ""))
 
     def _get(self, path: str, start: int, stop: int) -> Answer:
-        data = bytes(self._fs.cat_file(path, start=start, end=stop))
+        data = bytes(self._call("cat_file", path, start=start, end=stop))
         # A plain web server ignores the range and sends everything.
         return Answer([data[start:stop] if len(data) > stop - start else data])
 
@@ -124,3 +137,13 @@ class FsspecStorage(RemoteStorage):
             with contextlib.suppress(OSError):
                 self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
             self._fs.pipe_file(path, data)
+
+
+def _has_one_handle(filesystem: Any) -> bool:
+    """Whether its reads share an archive's position or one connection, and so must take turns."""
+    while filesystem is not None:
+        kinds = {kind.__name__ for kind in type(filesystem).__mro__}
+        if kinds & {"AbstractArchiveFileSystem", "FTPFileSystem", "SFTPFileSystem"}:
+            return True
+        filesystem = vars(filesystem).get("fs")  # a wrapper's
+    return False

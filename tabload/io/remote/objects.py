@@ -17,6 +17,7 @@ from tabload.io.file import FileVersion
 from tabload.io.remote.faults import redact
 from tabload.io.remote.options import Limits, is_true, secrets_in
 from tabload.io.remote.storage import Answer, Listing, RemoteStorage
+from tabload.machine import descriptor_share
 from tabload.once import once
 
 CLIENT_OPTIONS = {
@@ -58,6 +59,9 @@ class ObjectStorage(RemoteStorage):
 
         config: Any = {k: v for k, v in self._options.items() if k not in CLIENT_OPTIONS}
         client: Any = {k: v for k, v in self._options.items() if k in CLIENT_OPTIONS}
+        # Each table has a client, so idle sockets would soon use up the descriptors.
+        client.setdefault("pool_max_idle_per_host", str(max(descriptor_share() // 16, 1)))
+        client.setdefault("pool_idle_timeout", timedelta(seconds=10))
         for name in ("timeout", "connect_timeout", "read_timeout"):
             client[name] = timedelta(seconds=getattr(self.limits, name))
         common: Any = {"client_options": client, "credential_provider": self._credentials}

@@ -11,8 +11,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import TypeVar
 
-from tabload.errors import StoreError, StoreUnavailableError
-from tabload.io.remote.faults import Cause, Fault, diagnose
+from tabload.io.remote.faults import Cause, Fault, StoreError, StoreUnavailableError, diagnose
 from tabload.io.remote.options import Limits
 from tabload.io.threads import in_background
 from tabload.waiting import pause, wait_or_stop

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import mmap
 import os
@@ -17,6 +18,10 @@ from tabload.machine import descriptor_share
 _DESCRIPTORS = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
 _open: set[int] = set()
 _numbers = itertools.count(1)
+
+
+class DiskFullError(OSError):
+    """A write to a spill file failed."""
 
 
 class SpillFile:
@@ -46,9 +51,10 @@ class SpillFile:
             while rest:
                 try:
                     written = os.pwrite(self._descriptor, rest, start)
-                except OSError:
+                except OSError as error:
                     self.is_full = True
-                    raise
+                    reason = f"{error.strerror} in {tempfile.gettempdir()}; set TMPDIR"
+                    raise DiskFullError(errno.ENOSPC, reason) from None
                 rest, start = rest[written:], start + written
 
     def read(self, start: int, stop: int) -> bytes:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from tabload.errors import StoreError, StoreUnavailableError
 from tabload.io.file import TAIL_BYTES, File, FileVersion
+from tabload.io.remote.faults import StoreError, StoreUnavailableError
 from tabload.io.remote.file import RemoteFile
 from tabload.io.remote.options import Limits
 from tabload.io.remote.queue import DownloadQueue

@@ -22,10 +22,16 @@ from tabload.io.remote.spill import SpillFile
 from tabload.io.remote.storage import Answer, Listing, RemoteStorage
 from tabload.io.threads import LruCache
 
-# What signs a URL, and changes each time that it is signed.
+# What S3, CloudFront, Google and Azure add to a URL when they sign it, anew each time.
+_SIGNATURE = re.compile(r"(?i)(x-(amz|goog)-)?signature|sig")
 _SIGNING = re.compile(
-    r"(?i)x-(amz|goog)-.*|.*(signature|token|key|expires|policy|auth).*|s(ig|[a-z]|k[a-z]+|pr|rt)"
+    r"(?i)x-(amz|goog)-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|s(ig|v|t|e|p|r|s|i|ip|pr|rt|k(oid|tid|t|e|s|v))"
 )
+
+
+def is_signed(url: str) -> bool:
+    return any(_SIGNATURE.fullmatch(name) for name, _ in parse_qsl(url.partition("?")[2]))
 
 
 class WebClient:
@@ -78,7 +84,7 @@ class WebClient:
 
     def _open(self, url: str, byte_range: str | None) -> HTTPResponse:
         request = urllib.Request(quote(url, safe="%/:=&?~+!$,;'@()*[]"))
-        request.add_header("User-Agent", "tabload")
+        request.add_header("User-Agent", "tabload")  # the user's own headers come first
         if byte_range:
             request.add_header("Range", f"bytes={byte_range}")
         for name, value in self._headers.items():
@@ -135,8 +141,11 @@ class WebStorage(RemoteStorage):
             headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
         super().__init__(limits, secrets_in({"headers": headers, "token": parts.query}))
         self._client, self._query = WebClient(headers, limits), parts.query and f"?{parts.query}"
-        naming = [pair for pair in parse_qsl(parts.query) if not _SIGNING.fullmatch(pair[0])]
-        self.name = f"web {digest(repr(naming)).hex()}"  # ?id=1 and ?id=2 are different files
+        # ?id=1 and ?id=2 may be different files.
+        pairs, signed = parts.query.split("&"), is_signed(url)
+        naming = [p for p in pairs if p and not (signed and _SIGNING.fullmatch(p.split("=")[0]))]
+        self.variant = f" {digest(*naming).hex()}" if naming else ""
+        self.name = f"web{self.variant}"
 
     def _list(self, folder: str) -> Listing:
         return {}
