@@ -28,13 +28,15 @@ def wanted_ranges(
 ) -> list[tuple[int, int]]:
     """Whole column chunks, as polars reads them, or their first pages where pyarrow will decode."""
     first, last, leaves = footer.group_of(start), footer.group_of(stop - 1), footer.leaves(columns)
-    ends = footer.byte_ranges([last], leaves)
-    if stop < footer.offsets[last + 1] and (
-        is_peek(footer, stop, columns) or footer.group_bytes(last, columns) > POLARS_GROUP_BYTES
+    if (
+        not is_peek(footer, stop, columns)
+        and footer.group_bytes(last, columns) <= POLARS_GROUP_BYTES
     ):
-        share = (stop - footer.offsets[last]) / footer.group_rows(last)
-        ends = [(a, min(a + int((b - a) * share) + _PAGE_BYTES, b)) for a, b in ends]
-    return [*footer.byte_ranges(range(first, last), leaves), *ends]
+        return footer.joined_ranges(range(first, last + 1), leaves)
+    ends = footer.byte_ranges([last], leaves)
+    share = (stop - footer.offsets[last]) / footer.group_rows(last)
+    ends = [(a, min(a + int((b - a) * share) + _PAGE_BYTES, b)) for a, b in ends]
+    return [*footer.joined_ranges(range(first, last), leaves), *ends]
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from tabload.io.footer import FileSchema, Footer, leaf_types
 from tabload.io.limits import MAX_GROUP_BYTES, MAX_GROUP_ROWS
 from tabload.io.pandas_index import read_index
 from tabload.io.parquet_checksums import may_have_checksum, pages_are_sound
+from tabload.io.remote.ranges import Range, joined
 from tabload.io.spark_calendar import GREGORIAN_START, LegacyCalendar, read_calendar
 from tabload.io.threads import LruCache
 
@@ -43,6 +44,8 @@ class ParquetFooter(Footer):
     sound: set[tuple[int, int]] = field(default_factory=set)
     #: The (group, column, unit) triples whose INT96 values are known to fit.
     sound_int96: set[tuple[int, str, str]] = field(default_factory=set)
+    #: By flat columns, and then by group.
+    known_ranges: dict[tuple[int, ...], dict[int, list[Range]]] = field(default_factory=dict)
     #: The columns that pyarrow has failed to decode, and whether polars has failed on any.
     beyond_arrow: set[str] = field(default_factory=set)
     beyond_polars: bool = False
@@ -80,6 +83,14 @@ class ParquetFooter(Footer):
             start = min(offsets, default=0)
             ranges.append((start, start + chunk.total_compressed_size))
         return ranges
+
+    def joined_ranges(self, groups: range, leaves: Sequence[int]) -> list[tuple[int, int]]:
+        """The same bytes in fewer ranges, which are remembered since each read asks again."""
+        known = self.known_ranges.setdefault(tuple(leaves), {})
+        for group in groups:
+            if group not in known:
+                known[group] = joined(self.byte_ranges([group], leaves))
+        return [span for group in groups for span in known[group]]
 
     def passes_checksums(self, groups: range, leaves: Sequence[int]) -> bool:
         """False if pyarrow must read these chunks, to say what is wrong. Each is checked once."""

@@ -53,7 +53,7 @@ def _local_file(footer: ParquetFooter, groups: range, columns: list[str]) -> Ite
     if file.storage.local and polars_can_open(file):
         yield LocalFile(file.path)
         return
-    ranges = footer.byte_ranges(groups, footer.leaves(columns))
+    ranges = footer.joined_ranges(groups, footer.leaves(columns))
     held = file.hold(ranges)
     try:
         if (local := held.local_file()) is not None:

@@ -12,7 +12,7 @@ import time
 import weakref
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tabload.io.remote.file import RemoteFile
 
 _SPILLED_FROM_BYTES = 256 << 10  # a smaller file is not worth a descriptor
+_DEAD_BYTES = 4 << 20
 # A failure this long before anyone needed the bytes says nothing about the store now.
 _STALE_FAILURE_SECONDS = 10
 
@@ -55,6 +56,7 @@ class PartialCopy:
     def __init__(self) -> None:
         self._blocks: list[_Block] = []  # in order, without overlaps
         self._released: deque[Sequence[_Block]] = deque()
+        self._newest: Callable[[], SpillFile | None] = lambda: None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,11 +117,18 @@ class PartialCopy:
         return list(found)
 
     def _spill(self, file: RemoteFile) -> SpillFile | None:
-        if self._blocks and self._blocks[0].spill is not None:
-            return self._blocks[0].spill
+        """A file that has served for a while is left to close with its last block.
+
+        Punching holes in it would hold the GIL, and not every file system can.
+        """
+        spill = self._newest()
+        if spill is not None and spill.dead_bytes < _DEAD_BYTES + 32 * len(file.tail):
+            return spill
         if file.version.size < _SPILLED_FROM_BYTES:
             return None
-        return SpillFile.if_possible(file.version.size, file.tail)
+        if (fresh := SpillFile.if_possible(file.version.size, file.tail)) is not None:
+            self._newest = weakref.ref(fresh)
+        return fresh or spill
 
     def _download(self, file: RemoteFile, blocks: Sequence[_Block]) -> None:
         fill = partial(partial, self._fill, file)
@@ -169,8 +178,8 @@ class PartialCopy:
                     self._blocks = [block for block in self._blocks if block.users]
                 for block in unused:
                     block.dropped.set()
-                    if block.spill is not None and self._blocks:
-                        block.spill.free(block.start, block.stop)
+                    if block.spill is not None:
+                        block.spill.dead_bytes += block.stop - block.start
                     block.spill = block.data = None
             finally:
                 self._lock.release()

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import itertools
-import mmap
 import os
 import shutil
 import tempfile
@@ -29,6 +27,7 @@ class SpillFile:
 
     def __init__(self, size: int, tail: bytes) -> None:
         self.is_full = False
+        self.dead_bytes = 0  # that nothing holds any more
         self.number = next(_numbers)  # its path will be another file's one day
         with tempfile.TemporaryFile(prefix="tabload-") as file:
             self._descriptor = os.dup(file.fileno())
@@ -59,16 +58,6 @@ class SpillFile:
 
     def read(self, start: int, stop: int) -> bytes:
         return os.pread(self._descriptor, stop - start, start)
-
-    def free(self, start: int, stop: int) -> None:
-        """Give the whole pages of a range back to the disk, where the file system can."""
-        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-        if start < stop and hasattr(mmap, "MADV_REMOVE"):
-            with (
-                contextlib.suppress(OSError),
-                mmap.mmap(self._descriptor, stop - start, offset=start) as pages,
-            ):
-                pages.madvise(mmap.MADV_REMOVE)
 
 
 def free_disk_bytes() -> int:
