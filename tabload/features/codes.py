@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -36,10 +36,11 @@ def key_type(name: str, dtype: pl.DataType) -> type[pl.DataType]:
     )
 
 
-def _coded_type(dtype: Any) -> pl.DataType:
+def with_elements(dtype: Any, inner: type[pl.DataType]) -> pl.DataType:
+    """`inner`, in the same lists as `dtype`."""
     if isinstance(dtype, pl.Array):
-        return pl.Array(_coded_type(dtype.inner), dtype.size)
-    return pl.List(_coded_type(dtype.inner)) if isinstance(dtype, pl.List) else pl.Int64()
+        return pl.Array(with_elements(dtype.inner, inner), dtype.size)
+    return pl.List(with_elements(dtype.inner, inner)) if isinstance(dtype, pl.List) else inner()
 
 
 def integer_type(lowest: int, highest: int) -> type[pl.DataType]:
@@ -48,7 +49,21 @@ def integer_type(lowest: int, highest: int) -> type[pl.DataType]:
         return pl.Int64
     if lowest >= 0 and highest < 2**64:
         return pl.UInt64
-    return pl.Int128 if highest < 2**127 else pl.UInt128
+    if lowest >= -(2**127) and highest < 2**127:
+        return pl.Int128
+    if lowest >= 0 and highest < 2**128:
+        return pl.UInt128
+    raise OverflowError(f"no integer type holds both {lowest} and {highest}. Use strings.")
+
+
+def joined(*parts: pl.Series) -> pl.Series:
+    """Strings, or integers of any widths, as one Series of the type that a vocabulary holds."""
+    filled = [part.alias("") for part in parts if len(part)]
+    dtype: type[pl.DataType] = pl.String
+    if filled and filled[0].dtype.is_integer():
+        ends = [cast(int, end) for part in filled for end in (part.min(), part.max())]
+        dtype = integer_type(min(ends), max(ends))
+    return pl.concat([pl.Series(dtype=dtype), *(part.cast(dtype) for part in filled)], rechunk=True)
 
 
 def elements(lists: pl.Series) -> pl.Series:
@@ -60,7 +75,7 @@ class _Coder(Encoder):
 
     def expr(self, source: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         key_type(source.meta.output_name(), dtype)
-        return source.map_batches(self, _coded_type(dtype), is_elementwise=True)
+        return source.map_batches(self, with_elements(dtype, pl.Int64), is_elementwise=True)
 
     @abstractmethod
     def _write(self, keys: pl.Series, out: NDArray[np.int64]) -> None:
@@ -122,14 +137,23 @@ class Lookup(_Coder):
     def __reduce__(self) -> tuple[object, ...]:
         return Lookup, (self.values,)  # each process builds its own table, at first use
 
-    def expr(self, source: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-        name, holds_text = source.meta.output_name(), self.values.dtype == pl.String
-        given = key_type(name, dtype)
+    def check(self, name: str, dtype: pl.DataType) -> None:
+        """Raise unless a column of this type can hold the vocabulary's values."""
+        given, holds_text = key_type(name, dtype), self.values.dtype == pl.String
         if len(self.values) and given != pl.Null and holds_text != (given == pl.String):
             raise SchemaError(
                 f"column {name!r} is {dtype}, but its vocabulary holds "
-                f"{'strings' if holds_text else 'integers'}. Cast it to the type that was fitted."
+                f"{'strings' if holds_text else 'integers'}. Cast it to that type."
             )
+
+    def positions(self, keys: pl.Series) -> NDArray[np.int64]:
+        """Where each key is in `values`, or a negative number."""
+        codes = np.empty(len(keys), np.int64)
+        self._write(keys, codes)
+        return codes - (UNSEEN + 1)
+
+    def expr(self, source: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+        self.check(source.meta.output_name(), dtype)
         return super().expr(source, dtype)
 
     def state(self) -> Json:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import warnings
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -14,20 +13,18 @@ import polars as pl
 from tabload.dataset import TableDataset
 from tabload.errors import SchemaError, StateError
 from tabload.features import saved
-from tabload.features.encoder import Learner
+from tabload.features.categorical import Vocabulary
 from tabload.features.expressions import expand
+from tabload.features.extension import Extension
 from tabload.features.feature import Feature
+from tabload.features.learning import Reading, learn, unsuitable
 from tabload.features.training import TrainingInputs
-from tabload.io import FrameSource
-from tabload.io.threads import parallel_map
-from tabload.machine import rank_cores
-from tabload.plan.expressions import column, missing_column
-from tabload.plan.scanner import map_in_order
+from tabload.plan.expressions import column
 
 
 # The values are `Any` because each kind of feature reports different things.
 class Features(Mapping[str, Any]):
-    """Fitted features by name: what `Features.fit` and `Features.load` return."""
+    """Fitted features by name: what `fit`, `extend` and `load` return."""
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
         self._features = dict(features)
@@ -35,19 +32,40 @@ class Features(Mapping[str, Any]):
     @classmethod
     def fit(cls, data: TableDataset | pl.DataFrame, /, **features: Feature) -> Features:
         """Fitted copies of `features`, learned together in one streaming pass over `data`."""
-        if not isinstance(data, TableDataset | pl.DataFrame):
-            raise TypeError(
-                f"features are fitted on a TableDataset or a polars DataFrame, not a "
-                f"{type(data).__name__}. Wrap it with tl.from_polars or tl.from_arrow."
-            )
+        _check_table(data)
         schema = data.schema
         fits = {name: _Fit(name, feature, data, schema) for name, feature in features.items()}
-        # Features may read the same column, so each one's columns get its number as a prefix.
-        reading = [fit for fit in fits.values() if fit.feature._reads_rows]
-        wanted = [e.name.prefix(f"{i}:") for i, fit in enumerate(reading) for e, _ in fit.inputs]
-        if wanted:
-            _learn(data.select(*wanted), reading)
+        learn(data, [fit.reading for fit in fits.values() if fit.feature._reads_rows])
         return cls({name: fit.finish() for name, fit in fits.items()})
+
+    def extend(
+        self,
+        dataset: TableDataset | pl.DataFrame,
+        *,
+        inputs: Mapping[str, str | pl.Expr | Sequence[str | pl.Expr]] | None = None,
+    ) -> Features:
+        """New `Features` in which every vocabulary keeps its codes and appends new values.
+
+        It reads `dataset` once. Values seen `min_count` times in it are appended, the most frequent
+        first and ties in order of value, until the vocabulary holds `max_size`. Counts add up. The
+        other features stay as they are, and these `Features` do not change.
+
+        A vocabulary that was fitted on expressions and then loaded needs them again, in `inputs`
+        under its name.
+        """
+        _check_table(dataset)
+        if inputs is not None and not isinstance(inputs, Mapping):
+            raise TypeError("inputs must be a dict from a vocabulary's name to its expressions.")
+        given = inputs or {}
+        vocabularies = {name: f for name, f in self._features.items() if isinstance(f, Vocabulary)}
+        if unknown := [name for name in given if name not in vocabularies]:
+            raise ValueError(
+                f"inputs names {unknown}, but the vocabularies are {list(vocabularies)}. Use the "
+                "names that were given to Features.fit."
+            )
+        extensions = {n: Extension(n, f, dataset, given.get(n)) for n, f in vocabularies.items()}
+        learn(dataset, [extension.reading for extension in extensions.values()])
+        return type(self)(self._features | {name: e.finish() for name, e in extensions.items()})
 
     @classmethod
     def load(
@@ -115,41 +133,23 @@ class _Fit:
                 raise SchemaError(f"{name!r} has several inputs named {twice}. Alias or drop some.")
             columns = _types(data, feature._inputs, name)
         except pl.exceptions.PolarsError as error:
-            problem = f"in {name!r}, an input does not suit the table: {str(error).splitlines()[0]}"
-            raise missing_column(problem.split("; valid")[0], schema) from error
+            raise unsuitable(name, error, schema) from error
         self.training = TrainingInputs.of(self.inputs, schema, columns)
-        if feature._shared:
-            self.learners = dict.fromkeys(columns, feature._learner(columns))
-        else:
-            self.learners = {key: feature._learner({key: dtype}) for key, dtype in columns.items()}
+        self.reading = Reading(feature._inputs, feature._learners(columns))
 
     def finish(self) -> Feature:
-        # The columns of a shared feature have one learner, which must finish only once.
-        distinct = list(dict.fromkeys(self.learners.values()))
-        finished = parallel_map(lambda learner: learner.finish(), distinct, rank_cores())
-        done = dict(zip(distinct, finished, strict=True))
-        encoders = {name: done[learner] for name, learner in self.learners.items()}
         inputs: list[pl.Expr] = []
         for source, outputs in self.inputs:
             inputs += map(column, outputs) if source.meta.is_column_selection() else [source]
-        return self.feature._fitted_copy(encoders, self.training, inputs)
+        return self.feature._fitted_copy(self.reading.finish(), self.training, inputs)
 
 
-def _learn(data: TableDataset | pl.DataFrame, fits: list[_Fit]) -> None:
-    table = FrameSource(data) if isinstance(data, pl.DataFrame) else data._table
-    columns = table.schema.names()
-    learners = [fits[int(n)].learners[name] for n, name in (c.split(":", 1) for c in columns)]
-    turns = itertools.count()
-
-    def scan(frame: pl.DataFrame) -> list[tuple[Learner, Any]]:
-        # Threads begin at different columns, so that they seldom want the same learner.
-        work = deque(zip(learners, frame.get_columns(), strict=True))
-        work.rotate(int(next(turns) * 0.618 * len(work)))
-        return [(learner, learner.scan(values)) for learner, values in work]
-
-    for scanned in map_in_order(table, columns, scan):
-        for learner, result in scanned:
-            learner.update(result)
+def _check_table(data: object) -> None:
+    if not isinstance(data, TableDataset | pl.DataFrame):
+        raise TypeError(
+            f"features learn from a TableDataset or a polars DataFrame, not a "
+            f"{type(data).__name__}. Wrap it with tl.from_polars or tl.from_arrow."
+        )
 
 
 def _types(data: TableDataset | pl.DataFrame, inputs: list[pl.Expr], name: str) -> pl.Schema:

@@ -75,6 +75,16 @@ class Feature(ABC):
             training = TrainingInputs.restore(None, list(encoders), state["_computed"])
             self._fit = Fitted(encoders, training, self._shared)
 
+    def _learners(self, columns: Mapping[str, pl.DataType]) -> dict[str, Learner]:
+        """A learner for each column. Those of a shared feature are one and the same."""
+        if self._shared:
+            return dict.fromkeys(columns, self._learner(columns))
+        return {name: self._learner({name: dtype}) for name, dtype in columns.items()}
+
+    def _state(self, name: str) -> Json:
+        """What is saved about one column, for `_restore`."""
+        return self._fitted().encoders[name].state()
+
     def _fitted(self) -> Fitted:
         if self._fit is None:
             raise StateError(

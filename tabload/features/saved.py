@@ -71,16 +71,15 @@ def read(storage: Storage, path: str) -> dict[str, Feature]:
 
 
 def _describe(feature: Feature) -> Json:
-    fitted = feature._fitted()
-    encoders = list(fitted.encoders.values())
+    fitted, names = feature._fitted(), feature.columns
     return {
         "kind": next(name for name, kind in _KINDS.items() if isinstance(feature, kind)),
         "options": feature._options(),
-        "columns": feature.columns,
+        "columns": names,
         "computed": fitted.training.computed,
         # Readers from before this key ignore it, so the version is the same.
         "fitted_on": fitted.training.state(),
-        "states": [e.state() for e in (encoders[:1] if feature._shared else encoders)],
+        "states": [feature._state(name) for name in (names[:1] if feature._shared else names)],
     }
 
 

@@ -54,6 +54,8 @@ def test_version_1_is_read_and_written_as_ever(tmp_path):
     written = json.loads((tmp_path / "new" / "f.json").read_text())
     for described in written["features"].values():
         del described["fitted_on"]
+        for state in described["states"]:
+            state.pop("counts", None)
     assert written == json.loads(V1.read_text())
     Features.load(V1).save(tmp_path / "again.json")
     again = TRAIN.select(Features.load(tmp_path / "again.json").exprs())
@@ -151,6 +153,10 @@ def test_an_empty_table_fits_and_saves(tmp_path):
         ("[25.0]", "[25.0, 1.0]", "damaged in feature 'cuts'"),
         ('"a"]', '"a", "a"]', "damaged in feature 'words'"),
         ('"a"]', '"a", 1]', "damaged in feature 'words'"),
+        ('"a"]', '"a"], "counts": [1]', "damaged in feature 'words'"),
+        ('"a"]', '"a"], "counts": [1, -1]', "damaged in feature 'words'"),
+        ('"a"]', '"a"], "counts": [1, 0.5]', "damaged in feature 'words'"),
+        ('"a"]', '"a"], "counts": [1, 1], "given": 3', "damaged in feature 'words'"),
         ("hash_buckets", "eval", "damaged in feature 'hashed'"),
     ],
 )
