@@ -15,8 +15,10 @@ __all__ = [
     "gather_spans",
     "hash_keys",
     "interleave",
+    "join",
     "mix",
     "permute",
+    "shift",
     "span_positions",
     "table_add",
     "table_find",
@@ -40,7 +42,9 @@ NATIVE = _chosen is not fallback
 gather = _chosen.gather
 gather_spans = _chosen.gather_spans
 interleave = _chosen.interleave
+join = _chosen.join
 permute = _chosen.permute
+shift = _chosen.shift
 hash_keys = _for_keys.hash_keys
 table_add = _for_keys.table_add
 table_find = _for_keys.table_find

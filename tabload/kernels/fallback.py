@@ -3,7 +3,7 @@
 Arrays are contiguous. Indices, starts and offsets are int64.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +14,32 @@ Fields = tuple[tuple[int, int, Array], ...]  # offset in a record, width in byte
 ROUNDS = 6
 
 
-def gather(records: Array, stride: int, indices: Array, fields: Fields) -> None:
+class Joined(NamedTuple):
+    parts: list[Array]  # each with a row for a record
+    stride: int
+    starts: Array  # the number of each part's first record, then the total
+
+
+def join(buffers: tuple[Array, ...], stride: int) -> Joined:
+    """Number the buffers' records end to end. The gathers take this in place of one buffer."""
+    if stride < 1:
+        raise ValueError("the stride must be positive")
+    parts = [_table(buffer, stride, 0, ()) for buffer in buffers]
+    return Joined(parts, stride, np.cumsum([0, *map(len, parts)]))
+
+
+def shift(records: Joined, indices: Array, shifts: Array, values: Array) -> None:
+    """Add to `values[i]` the shift of the part that holds record `indices[i]`."""
+    if len(values) != len(indices) or len(shifts) != len(records.parts):
+        raise ValueError("each index needs one value, and each part one shift")
+    values += shifts[_part_of(records, indices)]
+
+
+def gather(records: Array | Joined, stride: int, indices: Array, fields: Fields) -> None:
     """Copy each field of the chosen records into its column."""
-    table = _table(records, stride, len(indices), fields)
-    if len(indices) and not 0 <= indices.min() <= indices.max() < len(table):
-        raise IndexError("a row is out of range")
-    rows = table.take(indices, axis=0)
+    joined = _joined(records, stride)
+    _table(np.empty(0), stride, len(indices), fields)
+    rows = _take(joined, indices)
     for offset, width, column in fields:
         _bytes(column).reshape(len(rows), width)[:] = rows[:, offset : offset + width]
 
@@ -33,16 +53,18 @@ def interleave(records: Array, stride: int, fields: Fields) -> None:
             table[:, offset : offset + width].view(item)[:, 0] = _bytes(column).view(item)
 
 
-def gather_spans(heap: Array, size: int, starts: Array, offsets: Array, out: Array) -> None:
+def gather_spans(heap: Array | Joined, size: int, starts: Array, offsets: Array, out: Array) -> None:
     """Fill `out[offsets[i]:offsets[i + 1]]` from `heap[starts[i]:]`, in items of `size` bytes."""
     if size < 1 or len(offsets) != len(starts) + 1 or offsets[0]:
         raise ValueError("the offsets do not cover the output")
     if int(offsets[-1]) * size != out.nbytes:
         raise ValueError("the offsets do not cover the output")
-    items, lengths = _table(heap, size, 0, ()), np.diff(offsets)
-    if ((offsets[1:] < 0) | (lengths < 0) | (starts < 0) | (starts > len(items) - lengths)).any():
+    items, lengths = _joined(heap, size), np.diff(offsets)
+    # A span must end in the part in which it starts.
+    ends = items.starts[items.starts[:-1].searchsorted(starts, "right")]
+    if ((offsets[1:] < 0) | (lengths < 0) | (starts < 0) | (starts > ends - lengths)).any():
         raise IndexError("a span is out of range")
-    _bytes(out).reshape(-1, size)[:] = items.take(span_positions(starts, offsets), axis=0)
+    _bytes(out).reshape(-1, size)[:] = _take(items, span_positions(starts, offsets))
 
 
 def span_positions(starts: Array, offsets: Array) -> NDArray[np.int64]:
@@ -86,6 +108,30 @@ def _round_hash(digit: Array, radix: int, key: Array, bits: int) -> Array:
     x = ((x ^ (x >> np.uint32(16))) + key[1]) * np.uint32(0x85EBCA6B)
     scaled: Array = ((x.astype(np.int64) >> (32 - bits)) * radix) >> bits
     return scaled
+
+
+def _joined(records: Array | Joined, stride: int) -> Joined:
+    joined = records if isinstance(records, Joined) else join((records,), stride)
+    if joined.stride != stride:
+        raise ValueError("the stride must be the records' own")
+    return joined
+
+
+def _part_of(records: Joined, indices: Array) -> Array:
+    if len(indices) and not 0 <= indices.min() <= indices.max() < records.starts[-1]:
+        raise IndexError("a row is out of range")
+    return records.starts[1:].searchsorted(indices, "right")
+
+
+def _take(records: Joined, indices: Array) -> Array:
+    parts = _part_of(records, indices)
+    if len(records.parts) == 1:
+        return records.parts[0].take(indices, axis=0)
+    rows, order = np.empty((len(indices), records.stride), np.uint8), np.argsort(parts)
+    for places in filter(len, np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)):
+        part = parts[places[0]]
+        rows[places] = records.parts[part].take(indices[places] - records.starts[part], axis=0)
+    return rows
 
 
 def _bytes(array: Array) -> NDArray[np.uint8]:

@@ -1,7 +1,7 @@
 /* Chosen records into columns. */
-#include "common.h"
+#include "records.h"
 
-enum { TILE = 16, AHEAD = 2 * TILE, LONG_FIELD = 8 * LINE };
+enum { TILE = 16, AHEAD = 2 * TILE, RING = 4 * TILE, LONG_FIELD = 8 * LINE };
 
 /* Copies a long field while fetching the same of a later row, one line for each line. With
  * `bypass`, `to` and `n` are multiples of 16, and the stores skip the cache. */
@@ -22,9 +22,8 @@ static void copy_long(char *to, const char *from, size_t n, uintptr_t later, int
 
 /* The rows of one tile, and of the tile whose records are to be fetched meanwhile. */
 typedef struct {
-    const char *row[TILE];
-    uintptr_t later[TILE];
-    size_t rows, reach; /* `reach` is how many bytes to fetch of each later record */
+    const uintptr_t *row, *later;
+    size_t rows, first, reach; /* fetch `reach` bytes of each later record, from `first` on */
 } Tile;
 
 INLINE void fetch(uintptr_t address, size_t reach) {
@@ -35,9 +34,10 @@ INLINE void fetch(uintptr_t address, size_t reach) {
 /* One field of each row, by `moves` moves of 16 bytes, or else by `copy`. */
 INLINE void pass(const Tile *tile, char *out, size_t offset, size_t width, const size_t moves,
                  const int fetches) {
-    for (size_t i = 0, rows = tile->rows, reach = tile->reach; i < rows; i++, out += width) {
-        const char *from = tile->row[i] + offset;
-        if (fetches) fetch(tile->later[i], reach);
+    size_t first = tile->first, reach = tile->reach;
+    for (size_t i = 0, rows = tile->rows; i < rows; i++, out += width) {
+        const char *from = (const char *)tile->row[i] + offset;
+        if (fetches) fetch(tile->later[i] + first, reach);
         if (!moves) copy(out, from, width);
         for (size_t m = 0; m + 1 < moves; m++) memcpy(out + 16 * m, from + 16 * m, 16);
         if (moves) memcpy(out + width - 16, from + width - 16, 16);
@@ -54,25 +54,36 @@ INLINE void copy_field(const Tile *tile, char *out, size_t offset, size_t width,
     }
 }
 
-static int gather_rows(const char *records, size_t stride, size_t available, const void *indices,
-                       size_t rows, const Field *fields, size_t count) {
+/* The addresses of a tile of rows. Past the last row, it repeats. */
+INLINE int locate(const Records *records, size_t stride, const void *indices, size_t rows,
+                  size_t base, uintptr_t *ring) {
+    const Joined *joined = records->joined;
+    for (size_t i = 0; i < TILE; i++) {
+        uint64_t index = load64(indices, MIN(base + i, rows - 1));
+        if (index >= records->total) return -1;
+        ring[base % RING + i] = joined ? joined_address(joined, index)
+                                       : (uintptr_t)records->buffer.buf + index * stride;
+    }
+    return 0;
+}
+
+static int gather_rows(const Records *records, size_t stride, const void *indices, size_t rows,
+                       const Field *fields, size_t count) {
     size_t first = stride, last = 0, widest = 0; /* fetch only the part of a record that is wanted */
     for (size_t f = 0; f < count; f++) {
         first = MIN(first, fields[f].offset);
         if (fields[f].offset + fields[f].width > last) last = fields[f].offset + fields[f].width;
         if (fields[f].width > fields[widest].width) widest = f;
     }
-    Tile tile = {.reach = last > first ? MIN(last - first, LONG_FIELD) : 1};
+    Tile tile = {.first = first, .reach = last > first ? MIN(last - first, LONG_FIELD) : 1};
     if (count == 1 && tile.reach == LONG_FIELD) tile.reach = 1; /* `copy_long` fetches the rest */
+    uintptr_t ring[RING];
+    for (size_t base = 0; rows && base < AHEAD; base += TILE)
+        if (locate(records, stride, indices, rows, base, ring)) return -1;
     for (size_t base = 0; base < rows; base += TILE) {
+        if (locate(records, stride, indices, rows, base + AHEAD, ring)) return -1;
         tile.rows = MIN(TILE, rows - base);
-        for (size_t i = 0; i < tile.rows; i++) {
-            uint64_t index = load64(indices, base + i);
-            if (index >= available) return -1;
-            tile.row[i] = records + index * stride;
-            uint64_t later = load64(indices, MIN(base + i + AHEAD, rows - 1));
-            tile.later[i] = (uintptr_t)records + later * stride + first;
-        }
+        tile.row = ring + base % RING, tile.later = ring + (base + AHEAD) % RING;
         /* The prefetches go in the longest pass, where they are most evenly paced. */
         for (size_t f = 0; f < count; f++) {
             size_t offset = fields[f].offset, width = fields[f].width;
@@ -80,10 +91,9 @@ static int gather_rows(const char *records, size_t stride, size_t available, con
             if (width >= LONG_FIELD) {
                 int bypass = ((uintptr_t)out | width) % 16 == 0 && rows * width > LARGER_THAN_CACHE;
                 for (size_t i = 0; i < tile.rows; i++) {
-                    uint64_t next = load64(indices, MIN(base + i + 4, rows - 1));
-                    if (f == widest) fetch(tile.later[i], tile.reach);
-                    copy_long(out + i * width, tile.row[i] + offset, width,
-                              (uintptr_t)records + next * stride + offset, bypass);
+                    if (f == widest) fetch(tile.later[i] + first, tile.reach);
+                    copy_long(out + i * width, (const char *)tile.row[i] + offset, width,
+                              ring[(base + i + 4) % RING] + offset, bypass);
                 }
             } else if (f == widest) {
                 copy_field(&tile, out, offset, width, 1);
@@ -97,25 +107,25 @@ static int gather_rows(const char *records, size_t stride, size_t available, con
 }
 
 PyObject *gather(PyObject *self, PyObject *args) {
-    Py_buffer records, indices;
+    Py_buffer indices;
     Py_ssize_t stride;
-    PyObject *tuple, *result = NULL;
-    if (!PyArg_ParseTuple(args, "y*ny*O!", &records, &stride, &indices, &PyTuple_Type, &tuple))
+    PyObject *object, *tuple, *result = NULL;
+    if (!PyArg_ParseTuple(args, "Ony*O!", &object, &stride, &indices, &PyTuple_Type, &tuple))
         return NULL;
     size_t rows = (size_t)indices.len / 8, count = (size_t)PyTuple_Size(tuple);
-    Field *fields;
-    if (stride < 1) {
-        fail(PyExc_ValueError, "the stride must be positive");
-    } else if ((fields = parse_fields(tuple, "(nnw*)", stride, rows))) {
-        int status;
-        Py_BEGIN_ALLOW_THREADS
-        status = gather_rows(records.buf, stride, records.len / stride, indices.buf, rows, fields,
-                             count);
-        Py_END_ALLOW_THREADS
-        release_fields(fields, count);
-        result = status ? fail(PyExc_IndexError, "a row is out of range") : Py_NewRef(Py_None);
+    Records records;
+    if (!open_records(object, stride, &records)) {
+        Field *fields = parse_fields(tuple, "(nnw*)", stride, rows);
+        if (fields) {
+            int status;
+            Py_BEGIN_ALLOW_THREADS
+            status = gather_rows(&records, stride, indices.buf, rows, fields, count);
+            Py_END_ALLOW_THREADS
+            release_fields(fields, count);
+            result = status ? fail(PyExc_IndexError, "a row is out of range") : Py_NewRef(Py_None);
+        }
+        close_records(&records);
     }
-    PyBuffer_Release(&records);
     PyBuffer_Release(&indices);
     return result;
 }
