@@ -5,6 +5,7 @@ from tabload.batch import Batch, Ragged
 from tabload.benchmark import bench
 from tabload.dataset import (
     TableDataset,
+    concat,
     from_arrow,
     from_polars,
     open_cache,
@@ -29,6 +30,7 @@ __all__ = [
     "arrow",
     "batch_rng",
     "bench",
+    "concat",
     "errors",
     "features",
     "from_arrow",

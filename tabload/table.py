@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -43,6 +43,15 @@ class View:
     table: Table
     columns: Mapping[str, str]  # each name in the view, and its name in `table`
     rows: Rows | None = None  # None for all
+
+
+class SourceFile(NamedTuple):
+    """A run of a source's rows that changes apart from the others, so a cache can reuse it."""
+
+    key: str  # changes whenever its rows, or the types that they are read in, may have
+    folder: str
+    rows: int
+    nbytes: int
 
 
 class Held:
@@ -96,6 +105,20 @@ class Table(ABC):
     @property
     def metadata(self) -> Mapping[str, ColumnMetadata]:
         return {}
+
+    @property
+    def parents(self) -> Sequence[Table]:
+        """The tables that it was made from."""
+        return ()
+
+    def with_parents(self, parents: Sequence[Table]) -> Table:
+        """The same step over other tables, with nothing kept from earlier reads."""
+        return self
+
+    @property
+    def draft(self) -> Table | None:
+        """The same steps over one file, while a filter may yet spare opening the others."""
+        return None
 
     @property
     def stores(self) -> Collection[Waits]:
@@ -160,6 +183,10 @@ class Source(Table):
     @abstractmethod
     def address(self) -> str:
         """What the source is, whatever its state: the key when the user gives a `version`."""
+
+    def files(self) -> Sequence[SourceFile]:
+        """Its rows file by file, or nothing if it changes only as a whole."""
+        return ()
 
 
 def arrow_columns(metadata: Mapping[str, ColumnMetadata]) -> set[str]:

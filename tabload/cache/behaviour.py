@@ -19,7 +19,7 @@ import polars as pl
 import torch
 
 from tabload.cache.fingerprint.walker import fingerprint
-from tabload.cache.probes import ProbeInput, probes
+from tabload.cache.probes import Probe, ProbeInput, probes
 from tabload.cache.sampled import Sample, Sampled
 from tabload.plan.filter import Filter
 from tabload.plan.step import Step
@@ -36,16 +36,33 @@ _REMEDY = "pass map_batches(fn, version=...) and change the version whenever the
 class BehaviourCheck:
     """For one use of a cache: call `choose`, or else `watch` every step, build, and `record`."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._probes = [probes(step) for step in steps]
-        self._random_state = _random_state()
+    def __init__(
+        self, steps: Sequence[Step], whole: BehaviourCheck | None = None, parts: int = 1
+    ) -> None:
+        known = (
+            {} if whole is None else dict(zip(map(id, whole._steps), whole._probes, strict=True))
+        )
+        self._steps: Sequence[Step] = steps
+        self._parts = parts
+        self._probes: list[list[Probe]] = [known[id(s)] if known else probes(s) for s in steps]
+        self._random_state: tuple[Any, ...] = whole._random_state if whole else _random_state()
         self._tables: dict[int, Sampled] = {}
         self._early: dict[int, tuple[Sample, list[_Result]]] = {}
         self._results: dict[tuple[int, str], list[_Result]] = {}
+        self._deterministic: dict[Probe, bool] = whole._deterministic if whole else {}
         #: What to call each step that runs the user's code, by its position.
         self.names = {at: found[0].name for at, found in enumerate(self._probes) if found}
         #: What the user should be told, once the cache is open.
-        self.warnings: list[str] = []
+        self.warnings: list[str] = whole.warnings if whole else []
+
+    def of_part(self, steps: Sequence[Step], parts: int = 1) -> BehaviourCheck:
+        """A check for some of these steps, over one of so many `parts` of the rows."""
+        return BehaviourCheck(steps, self, parts)
+
+    @property
+    def is_known_deterministic(self) -> bool:
+        """Whether every function has been seen to repeat itself, by this check or its parts."""
+        return all(self._deterministic.get(probe) for own in self._probes for probe in own)
 
     def choose(self, records: Sequence[Record]) -> int | None:
         """Which of these entries holds what the functions give now, if any."""
@@ -70,11 +87,11 @@ class BehaviourCheck:
         columns = [
             name for name in table.schema if name in read and table.schema[name] != pl.Object
         ]
-        self._tables[at] = Sampled(table, columns, run_early, hides_bounds=isinstance(step, Filter))
+        self._tables[at] = Sampled(table, columns, run_early, isinstance(step, Filter), self._parts)
         return self._tables[at]
 
-    def record(self) -> tuple[Record, str]:
-        """After the build: what to keep in the entry, and a digest of the outputs for its key."""
+    def record(self) -> Record:
+        """After the build: what to keep in the entry."""
         record = [
             {
                 "step": at,
@@ -86,7 +103,7 @@ class BehaviourCheck:
             for sample in table.samples()
         ]
         self._warn_of_randomness(record)
-        return record, fingerprint([item["functions"] for item in record])
+        return record
 
     def _compare(self, record: Record) -> tuple[bool, list[str]]:
         """Whether no output differs, and a warning for each function that has begun to fail."""
@@ -140,14 +157,16 @@ class BehaviourCheck:
         return described
 
     def _warn_of_randomness(self, record: Record) -> None:
-        self.warnings += [
-            f"{probe.name} is not deterministic: it gave two results for the same rows. Its cache "
-            "holds one draw, and may be rebuilt in every run or miss a change. Move random steps "
-            f"to the loader's transform=, or {_REMEDY}."
-            for item in record
-            for probe, function in zip(self._probes[item["step"]], item["functions"], strict=True)
-            if not function["deterministic"]
-        ]
+        for item in record:
+            for probe, function in zip(self._probes[item["step"]], item["functions"], strict=True):
+                so_far = self._deterministic.get(probe, True)
+                self._deterministic[probe] = so_far and function["deterministic"]
+                if not function["deterministic"]:
+                    self.warnings.append(
+                        f"{probe.name} is not deterministic: it gave two results for the same "
+                        "rows. Its cache holds one draw, and may be rebuilt in every run or miss "
+                        f"a change. Move random steps to the loader's transform=, or {_REMEDY}."
+                    )
 
     def _run(self, at: int, sample: Sample, times: int = 1) -> list[list[_Result]]:
         """Each run's result for each function of a step."""
@@ -162,6 +181,10 @@ class BehaviourCheck:
                     except (Exception, pl.exceptions.PanicException) as error:
                         results.append(error)
         return runs
+
+
+def outputs_digest(record: Record) -> str:
+    return fingerprint([item["functions"] for item in record])
 
 
 def _common(first: list[str], second: _Result) -> list[str | None] | None:

@@ -1,71 +1,103 @@
 """What one entry of a disk cache is to hold: its key, the check on its functions, and its rows."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
-from tabload.cache.behaviour import BehaviourCheck, Record
+from tabload.batch.columns import Locate, nowhere
+from tabload.cache.behaviour import BehaviourCheck, Record, outputs_digest
 from tabload.cache.keys import step_key
-from tabload.cache.manifest import VERSION
 from tabload.cache.samples import write_samples
 from tabload.cache.writer import write_manifest, write_rows
 from tabload.hashing import digest
 from tabload.plan.step import Step
-from tabload.table import Table
+from tabload.plan.tree import pop_parents
+from tabload.table import SourceFile, Table
 
 # Entries that differ only in what their functions gave share this many digits of their keys.
 SHARED_DIGITS = 16
 
 
+class Leaf(NamedTuple):
+    """A source or an earlier disk cache, behind which an entry does not look."""
+
+    table: Table
+    key: str
+    files: Callable[[], Sequence[SourceFile]]
+
+
+#: The tables that an entry is made through, each after its parents.
+Node = Leaf | Table
+
+
 class Contents:
-    def __init__(
-        self, source: Table, source_key: str, steps: Sequence[Step], version: str | int | None
-    ) -> None:
+    def __init__(self, nodes: Sequence[Node], version: str | int | None) -> None:
         """Raises `CacheError` if a step cannot be fingerprinted and there is no `version`."""
-        self._source = source
-        self._steps = steps
-        self._step_keys = [step_key(step, versioned=version is not None) for step in steps]
-        self._check = BehaviourCheck(steps)
+        self.nodes = nodes
+        self.node_keys = [_node_key(node, version is not None) for node in nodes]
+        self.check = BehaviourCheck(steps_among(nodes))
+        #: What every key of this entry's begins with.
+        self.context = 1, pl.__version__, repr(version)
         #: All that is known without running the user's functions.
-        self.key = digest(
-            VERSION, pl.__version__, repr(version), source_key, *self._step_keys
-        ).hex()
-        #: The table that was written, if there was no entry to use.
-        self.written: Table | None = None
+        self.key = digest(*self.context, *self.node_keys).hex()
+        #: Finds a row's file, if this process wrote the rows. Otherwise that could run every step.
+        self.locate: Locate = nowhere
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(self._check.warnings))
-
-    def choose(self, samples: list[Record]) -> int | None:
-        """Given the samples of the entries that share this key, the one to use."""
-        return self._check.choose(samples)
+        return list(dict.fromkeys(self.check.warnings))
 
     def write(self, folder: Path) -> str:
-        """Write the entry's files. Return its key, which ends with what the functions gave."""
-        # New tables, with nothing kept from earlier runs, when functions may have differed.
-        table = self._source
-        for at, step in enumerate(self._steps):
-            table = replace(step, parent=self._check.watch(at, step, table))
-        extents, key = write_rows(folder, table), self.key
-        if self._check.names:
-            samples, outputs = self._check.record()
-            write_samples(folder, samples)
-            key = key[:SHARED_DIGITS] + outputs[: len(key) - SHARED_DIGITS]
-            self._check.warnings += map(_changes_its_key, self._changed())
-        write_manifest(folder, key, table, extents)
-        self.written = table
+        """Write the entry in one piece, and return its key."""
+        table = rebuilt(self.nodes, self.check)
+        extents = write_rows(folder, table)
+        key = self.write_samples(folder, self.check.record())
+        write_manifest(folder, key, table, table.identity(), extents)
+        table.release()
+        self.locate = table.locate
         return key
 
-    def _changed(self) -> list[str]:
-        """The functions whose fingerprint is no longer what it was before they ran."""
-        return [
-            name
-            for at, name in self._check.names.items()
-            if step_key(self._steps[at], versioned=True) != self._step_keys[at]
+    def write_samples(self, folder: Path, record: Record) -> str:
+        """Return the entry's key, which ends with what the functions gave, if there are any."""
+        if not self.check.names:
+            return self.key
+        write_samples(folder, record)
+        places = [at for at, node in enumerate(self.nodes) if isinstance(node, Step)]
+        self.check.warnings += [
+            _changes_its_key(name)
+            for step, name in self.check.names.items()
+            if _node_key(self.nodes[places[step]], True) != self.node_keys[places[step]]
         ]
+        return self.key[:SHARED_DIGITS] + outputs_digest(record)[: len(self.key) - SHARED_DIGITS]
+
+
+def steps_among(nodes: Iterable[Node]) -> list[Step]:
+    return [node for node in nodes if isinstance(node, Step)]
+
+
+def rebuilt(nodes: Sequence[Node], check: BehaviourCheck) -> Table:
+    """New tables, with nothing kept from earlier runs, when functions may have differed."""
+    made: list[Table] = []
+    steps = 0
+    for node in nodes:
+        if isinstance(node, Leaf):
+            made.append(node.table)
+            continue
+        parents = pop_parents(made, node)
+        if isinstance(node, Step):
+            parents, steps = [check.watch(steps, node, parents[0])], steps + 1
+        made.append(node.with_parents(parents))
+    return made.pop()
+
+
+def _node_key(node: Node, versioned: bool) -> str:
+    if isinstance(node, Leaf):
+        return node.key
+    return step_key(node, versioned) if isinstance(node, Step) else f"concat {len(node.parents)}"
 
 
 def _changes_its_key(name: str) -> str:

@@ -14,29 +14,46 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tabload.cache.checking import check_sizes, read_manifests
 from tabload.cache.contents import SHARED_DIGITS, Contents
-from tabload.cache.entry import FLUSHED, DiskStore
-from tabload.cache.manifest import DATA_FILE, FORMAT, MANIFEST, DamagedError
-from tabload.cache.samples import SAMPLES, read_samples
+from tabload.cache.entry import EntryStore, open_store
+from tabload.cache.manifest import (
+    DATA_FILE,
+    FORMAT,
+    MANIFEST,
+    SEGMENT_NAME,
+    DamagedError,
+    Manifest,
+    is_own_file,
+)
+from tabload.cache.samples import read_samples
 from tabload.cache.unfinished import NAME, UNFINISHED, has_live_owner, heartbeat, private_path
 from tabload.errors import CacheError, TabloadError
 
+#: Writes the files into a folder, and returns the name to publish it under.
+Write = Callable[[Path], str]
 
-def open_or_build(directory: Path, contents: Contents) -> DiskStore:
-    # A hit takes no lock, so a read-only directory works.
-    if (store := _find(directory, contents, lambda folder, damage: None)) is not None:
-        return store
+
+def find_or_build(directory: Path, contents: Contents, write: Write) -> EntryStore:
+    damaged: dict[Path, DamagedError] = {}
+
+    def write_and_replace(folder: Path) -> str:
+        name = write(folder)  # first, since it may link a damaged entry's sound segments
+        for old, damage in damaged.items():
+            _discard_damaged(old, damage)
+        return name
+
     with contextlib.ExitStack() as stack:
-        with _explained(directory):
-            directory.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(directory, contents.key))
-        store = _find(directory, contents, _discard_damaged)
-        return _build(directory, contents) if store is None else store
+        with explained(directory):
+            stack.enter_context(locked(directory, contents.key))
+        if (store := find(directory, contents, damaged.__setitem__)) is not None:
+            return store
+        return _open(build(directory, contents.key, write_and_replace))
 
 
 def candidates(directory: Path, key: str) -> list[Path]:
     """The entries that have this key, apart from what their functions gave."""
-    with _explained(directory):
+    with explained(directory):
         return sorted(directory.glob(key[:SHARED_DIGITS] + "[0-9a-f]" * (len(key) - SHARED_DIGITS)))
 
 
@@ -46,9 +63,9 @@ def is_entry(folder: Path) -> bool:
     Its name alone does not tell: other tools also name folders by a digest.
     """
     try:
-        if NAME.fullmatch(folder.name):
+        if NAME.fullmatch(folder.name) or SEGMENT_NAME.fullmatch(folder.name):
             names = [path.name for path in folder.iterdir()]
-            if any(map(DATA_FILE.fullmatch, names)):
+            if any(DATA_FILE.fullmatch(n) or SEGMENT_NAME.fullmatch(n) for n in names):
                 return True
             if folder.suffix == UNFINISHED and not names:
                 return True
@@ -75,21 +92,37 @@ def remove_entry(folder: Path) -> bool:
     """Delete an entry, unless it is being built. Processes that have it mapped carry on."""
     if has_live_owner(folder):
         return False
-    with contextlib.suppress(Timeout), _locked(folder.parent, _key_of(folder), blocking=False):
-        _discard(folder)
+    with contextlib.suppress(Timeout), locked(folder.parent, _key_of(folder), blocking=False):
+        discard(folder)
         return True
     return False
 
 
 def own_files(folder: Path) -> Iterator[Path]:
-    for path in folder.iterdir():
-        if path.name in (MANIFEST, FLUSHED, SAMPLES) or DATA_FILE.fullmatch(path.name):
+    """The files that tabload wrote, in a folder and in its segments. The manifest comes first."""
+    for path in sorted(folder.iterdir(), key=lambda path: path.name != MANIFEST):
+        if is_own_file(path.name):
             yield path
+        elif _is_own_folder(path):
+            yield from own_files(path)
 
 
-def _find(
-    directory: Path, contents: Contents, on_damage: Callable[[Path, DamagedError], None]
-) -> DiskStore | None:
+def _is_own_folder(path: Path) -> bool:
+    return bool(SEGMENT_NAME.fullmatch(path.name)) and path.is_dir() and not path.is_symlink()
+
+
+def check_whole(folder: Path) -> Manifest:
+    """Raises `DamagedError` if a file is missing or has the wrong size."""
+    manifest, parts = read_manifests(folder)
+    check_sizes(parts)
+    return manifest
+
+
+def find(
+    directory: Path,
+    contents: Contents,
+    on_damage: Callable[[Path, DamagedError], None] = lambda folder, damage: None,
+) -> EntryStore | None:
     key, variants = contents.key, {}
     for folder in candidates(directory, key):
         try:
@@ -98,7 +131,7 @@ def _find(
             variants[folder] = read_samples(folder)
         except DamagedError as damage:
             on_damage(folder, damage)
-    if variants and (index := contents.choose(list(variants.values()))) is not None:
+    if variants and (index := contents.check.choose(list(variants.values()))) is not None:
         folder = list(variants)[index]
         try:
             return _open(folder)
@@ -107,43 +140,45 @@ def _find(
     return None
 
 
-def _open(folder: Path) -> DiskStore:
-    store = DiskStore(folder)
+def _open(folder: Path) -> EntryStore:
+    store = open_store(folder)
     if store.manifest.key != folder.name:
         raise DamagedError(f"{folder} holds the files of entry {store.manifest.key}")
     return store
 
 
 def _discard_damaged(folder: Path, damage: DamagedError) -> None:
-    with _explained(folder.parent), contextlib.suppress(FileNotFoundError):
+    with explained(folder.parent), contextlib.suppress(FileNotFoundError):
         if folder.is_dir() and any(own_files(folder)):
             warnings.warn(f"rebuilding a damaged cache: {damage}", stacklevel=2)
-            _discard(folder)
+            discard(folder)
 
 
-def _build(directory: Path, contents: Contents) -> DiskStore:
-    unfinished = private_path(directory, contents.key)
+def build(directory: Path, key: str, write: Write) -> Path:
+    """Write and publish an entry or a segment. The caller holds the key's lock."""
+    unfinished = private_path(directory, key)
     try:
-        with _explained(directory):
-            _remove_leftovers(directory, contents.key)
+        with explained(directory):
+            _remove_leftovers(directory, key)
             unfinished.mkdir()
             with heartbeat(unfinished):
-                folder = directory / contents.write(unfinished)
-            DiskStore(unfinished)  # raises if someone has deleted a file
-            return _publish(unfinished, folder)
+                folder = directory / write(unfinished)
+            check_whole(unfinished)  # someone may have deleted a file
+            _publish(unfinished, folder)
+            return folder
     finally:
         with contextlib.suppress(OSError):
             _delete_own_files(unfinished)
 
 
-def _publish(unfinished: Path, folder: Path) -> DiskStore:
-    """If another builder was first, use its entry."""
+def _publish(unfinished: Path, folder: Path) -> None:
+    """If another builder was first, keep its folder."""
     if not _rename_if_free(unfinished, folder):
         with contextlib.suppress(DamagedError):
-            return _open(folder)
+            _open(folder)
+            return
         with _set_aside(folder):
             _rename_if_free(unfinished, folder)
-    return _open(folder)
 
 
 def _rename_if_free(source: Path, target: Path) -> bool:
@@ -165,10 +200,10 @@ def _remove_leftovers(directory: Path, locked_key: str) -> None:
             if _key_of(folder) != locked_key:
                 remove_entry(folder)
             elif not has_live_owner(folder):
-                _discard(folder)
+                discard(folder)
 
 
-def _discard(folder: Path) -> None:
+def discard(folder: Path) -> None:
     with _set_aside(folder):
         pass
 
@@ -198,14 +233,15 @@ def _delete_own_files(folder: Path) -> None:
     if folder.is_symlink():  # its target belongs to some other directory
         folder.unlink()
     elif folder.is_dir():
-        for path in sorted(own_files(folder), key=lambda path: path.name != MANIFEST):
+        for path in list(own_files(folder)):
             path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+        for emptied in (*filter(_is_own_folder, folder.iterdir()), folder):
+            with contextlib.suppress(OSError):
+                emptied.rmdir()
 
 
 def _key_of(folder: Path) -> str:
-    name = NAME.fullmatch(folder.name)
+    name = NAME.fullmatch(folder.name) or SEGMENT_NAME.fullmatch(folder.name)
     return name["key"] if name else "0" * 32  # an entry that the user has renamed
 
 
@@ -214,7 +250,7 @@ def _lock(directory: Path, key: str) -> FileLock:
 
 
 @contextlib.contextmanager
-def _locked(directory: Path, key: str, *, blocking: bool = True) -> Iterator[None]:
+def locked(directory: Path, key: str, *, blocking: bool = True) -> Iterator[None]:
     with _lock(directory, key).acquire(blocking=blocking) as lock:
         try:
             yield
@@ -225,7 +261,7 @@ def _locked(directory: Path, key: str, *, blocking: bool = True) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def _explained(directory: Path) -> Iterator[None]:
+def explained(directory: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

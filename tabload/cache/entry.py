@@ -1,133 +1,115 @@
-"""Opening and checking one entry of a disk cache."""
+"""Opening one entry of a disk cache."""
 
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
-import zlib
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tabload.cache.manifest import MANIFEST, DamagedError, Extent, Manifest
-from tabload.cache.samples import SAMPLES, read_samples
-from tabload.errors import CacheError
-from tabload.machine import usable_cores
-from tabload.region import Region, prefer_huge_pages
-from tabload.store.layout import Layout, records_name
+from tabload.batch.columns import Locate, nowhere
+from tabload.cache.checking import check, opened, read_manifests
+from tabload.cache.identity import identity_of_segments
+from tabload.cache.manifest import MANIFEST, DamagedError, Manifest
+from tabload.cache.mapping import MappedFile
+from tabload.region import Bytes, Region
+from tabload.store.joined import JoinedStore
+from tabload.store.layout import Layout
 from tabload.store.records import Store
+from tabload.store.table import Stored
+from tabload.table import SourceFile
 
-FLUSHED = "flushed"
-_READ_BYTES = 1 << 20
+# Linux allows a process about 65,000. An entry with more files reads its smallest into memory.
+_MOST_MAPPINGS = 8192
 
 
 class DiskStore(Store):
-    """A memory-mapped entry. Every process that opens it shares the same pages."""
+    """The files of one folder. Every process that opens them shares the same pages."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        before = _file_version(folder / MANIFEST)
-        self.manifest = manifest = Manifest.read(folder)
-        layout = Layout(manifest.schema)
-        sizes = manifest.sizes
-        expected = {records_name(level) for level in range(len(layout.strides))}
-        if expected - set(sizes) or sizes[records_name(0)] != manifest.rows * layout.strides[0]:
-            raise DamagedError(f"the manifest in {folder} does not match its schema")
-        mappings = map_files(folder, manifest)
-        self._mappings = [mapping for mapping in mappings.values() if mapping is not None]
-        # Two builds of one entry order their items differently, so their files must not be mixed.
-        if _file_version(folder / MANIFEST) != before:
-            raise DamagedError(f"{folder} was replaced while it was being opened")
-        _check_if_unflushed(folder, manifest)
-        regions = {name: Region(np.frombuffer(m or b"", np.uint8)) for name, m in mappings.items()}
+    is_mapped = True
+    folder: Path
+
+    def __init__(self, folder: Path, manifest: Manifest, layout: Layout, least_mapped: int) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._mappings: list[MappedFile] = []
+        sizes = manifest.sizes.items()
+        regions = {name: Region(self._read(name, size, least_mapped)) for name, size in sizes}
         super().__init__(layout, manifest.rows, regions)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DiskStore, (self.folder,)
+        return open_store, (self.folder,)
 
-    def forget(self) -> None:
+    def forget(self, start: int, stop: int) -> None:
         for mapping in self._mappings:
-            mapping.madvise(mmap.MADV_DONTNEED)
+            mapping.forget()
+
+    def _read(self, name: str, size: int, least_mapped: int) -> Bytes:
+        with opened(self.folder / name, size) as file:
+            if size < least_mapped:
+                return np.frombuffer(file.read(), np.uint8)
+            self._mappings.append(MappedFile(file.fileno(), size))
+            return self._mappings[-1].array()
 
 
-def verify(folder: Path) -> None:
-    """Read every byte of an entry, and raise `DamagedError` unless all checksums hold."""
-    manifest = Manifest.read(folder)
-    map_files(folder, manifest)
-    if (folder / SAMPLES).exists():  # a copy opens without them
-        read_samples(folder)
+class SegmentedStore(JoinedStore):
+    folder: Path
 
-    def check(item: tuple[str, Extent]) -> None:
-        name, (offset, length, expected) = item
-        if checksum(folder / name, offset, length) != expected:
-            raise DamagedError(
-                f"{folder / name} is corrupt between bytes {offset:,} and {offset + length:,}"
-            )
+    def __init__(self, folder: Path, manifest: Manifest, segments: Sequence[DiskStore]) -> None:
+        super().__init__([segment for segment in segments if segment.rows])
+        self.folder, self.manifest, self.segments = folder, manifest, segments
 
-    extents = [(name, e) for name, extents in manifest.extents.items() for e in extents]
-    with ThreadPoolExecutor(usable_cores()) as threads:
-        list(threads.map(check, extents))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_store, (self.folder,)
+
+    def identity(self) -> str:
+        masks = [(segment.manifest.mask_rows, segment.regions) for segment in self.segments]
+        return identity_of_segments(self.manifest.identity, masks)
 
 
-def checksum(path: Path, offset: int, length: int) -> int:
-    crc = 0
-    with path.open("rb", buffering=0) as file:
-        for at in range(offset, offset + length, _READ_BYTES):
-            size = min(_READ_BYTES, offset + length - at)
-            crc = zlib.crc32(os.pread(file.fileno(), size, at), crc)
-    return crc
+EntryStore = DiskStore | SegmentedStore
 
 
-def boot_id() -> str | None:
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return None
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _check_if_unflushed(folder: Path, manifest: Manifest) -> None:
-    """Verify an entry that was not flushed before a reboot: a power cut can leave holes in it."""
-    if manifest.unflushed_boot in (None, boot_id()) or (folder / FLUSHED).exists():
-        return
-    verify(folder)
-    with contextlib.suppress(OSError):  # read-only, so it is checked each time
-        for name in manifest.extents:
-            flush(folder / name)
-        (folder / FLUSHED).touch()
+def open_store(folder: Path) -> EntryStore:
+    """Raises `DamagedError` unless the entry is whole."""
+    before = _file_version(folder / MANIFEST)
+    manifest, parts = read_manifests(folder)
+    layout = Layout(manifest.schema)
+    sizes = sorted((size for part in parts.values() for size in part.sizes.values()), reverse=True)
+    least_mapped = 1 + (sizes[_MOST_MAPPINGS] if len(sizes) > _MOST_MAPPINGS else 0)
+    stores = []
+    for place in [folder / name for name in manifest.segments] or [folder]:
+        check(place, parts[place], layout)
+        stores.append(DiskStore(place, parts[place], layout, least_mapped))
+    # Two builds of one entry order their items differently, so their files must not be mixed.
+    if _file_version(folder / MANIFEST) != before:
+        raise DamagedError(f"{folder} was replaced while it was being opened")
+    return SegmentedStore(folder, manifest, stores) if manifest.segments else stores[0]
 
 
 def _file_version(path: Path) -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
-        found = path.stat()
+        found = os.stat(path)
         return found.st_ino, found.st_mtime_ns
     return None
 
 
-def map_files(folder: Path, manifest: Manifest) -> dict[str, mmap.mmap | None]:
-    """Raises `DamagedError` if one is missing or has the wrong size. An empty one gives None."""
-    return {name: _map(folder / name, size) for name, size in manifest.sizes.items()}
+class Entry(Stored):
+    """A whole entry, as a table."""
 
+    store: EntryStore
 
-def _map(path: Path, size: int) -> mmap.mmap | None:
-    """The size is checked first: reading a mapping past the end of its file is fatal."""
-    try:
-        with path.open("rb") as file:
-            if (found := os.fstat(file.fileno()).st_size) != size:
-                raise DamagedError(f"{path} has {found:,} bytes instead of {size:,}")
-            if not size:
-                return None
-            return prefer_huge_pages(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
-    except FileNotFoundError:
-        raise DamagedError(f"{path} is missing") from None
-    except OSError as error:
-        raise CacheError(f"cannot open {path}: {error.strerror}") from error
+    def __init__(self, store: EntryStore, locate: Locate = nowhere) -> None:
+        manifest = store.manifest
+        # Over segments it takes a pass through the filters' masks, so it waits until it is needed.
+        identity = store.identity if isinstance(store, SegmentedStore) else str(manifest.identity)
+        super().__init__(store, manifest.metadata, identity, locate)
+
+    def cache_key(self) -> str:
+        return self.store.manifest.key
+
+    def files(self) -> Sequence[SourceFile]:
+        segments = self.store.segments if isinstance(self.store, SegmentedStore) else ()
+        return [SourceFile(one.manifest.key, "", one.rows, one.nbytes) for one in segments]

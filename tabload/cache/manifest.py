@@ -6,8 +6,9 @@ import base64
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,23 @@ from tabload.hashing import digest
 from tabload.table import ColumnMetadata
 
 FORMAT = "tabload-cache"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
-DATA_FILE = re.compile(r"(records|nulls)-\d+\.bin")
+SAMPLES = "samples.json"
+FLUSHED = "flushed"
+DATA_FILE = re.compile(r"(records|nulls|mask)-\d+\.bin")
+SEGMENT = ".segment"
+SEGMENT_NAME = re.compile(r"(?P<key>[0-9a-f]{32})-\d{1,9}(-[0-9a-f]{16})?\.segment")
 
 Extent = tuple[int, int, int]  # offset, length, CRC-32
+
+
+def is_own_file(name: str) -> bool:
+    return name in (MANIFEST, FLUSHED, SAMPLES) or bool(DATA_FILE.fullmatch(name))
+
+
+def mask_name(number: int) -> str:
+    return f"mask-{number}.bin"
 
 
 class DamagedError(CacheError):
@@ -37,9 +50,11 @@ class Manifest:
     rows: int
     schema: pl.Schema
     metadata: dict[str, ColumnMetadata]
-    identity: str
+    identity: str | list[Any]  # for an entry in segments, how to work it out
     extents: dict[str, list[Extent]]  # by file name; they cover the file
     unflushed_boot: str | None  # the boot in which the files were written, if not flushed then
+    segments: Sequence[str] = ()  # an entry's, in order; it then has no data files of its own
+    mask_rows: Sequence[int] = ()  # how many rows each of a segment's filters was given
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -47,9 +62,12 @@ class Manifest:
 
     def to_json(self) -> str:
         arrow_schema = export(pl.DataFrame(schema=self.schema)).schema.serialize()
-        content = {
+        is_one_piece = not (self.segments or SEGMENT_NAME.fullmatch(self.key))
+        content: dict[str, Any] = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": 1
+            if is_one_piece
+            else VERSION,  # so that earlier releases read what they can
             "key": self.key,
             "rows": self.rows,
             "columns": [
@@ -63,6 +81,8 @@ class Manifest:
             "unflushed_boot": self.unflushed_boot,
             "files": self.extents,
         }
+        if not is_one_piece:
+            content |= {"segments": list(self.segments), "mask_rows": list(self.mask_rows)}
         return json.dumps(content | {"checksum": json_checksum(content)})
 
     @classmethod
@@ -75,11 +95,11 @@ class Manifest:
                 )
             if content.pop("checksum") != json_checksum(content):
                 raise ValueError("its checksum is wrong")
-            if not all(map(DATA_FILE.fullmatch, content["files"])):
+            segments = content.get("segments", ())
+            if not all(map(DATA_FILE.fullmatch, content["files"])) or not all(
+                map(SEGMENT_NAME.fullmatch, segments)
+            ):
                 raise ValueError("it names a file that is not a cache's")
-            arrow_schema = pa.ipc.read_schema(
-                pa.py_buffer(base64.b64decode(content["arrow_schema"]))
-            )
             metadata = {
                 c["name"]: ColumnMetadata(c["arrow"], tuple(c["stacked"]), c.get("pandas_index"))
                 for c in content["columns"]
@@ -87,12 +107,19 @@ class Manifest:
             return cls(
                 content["key"],
                 content["rows"],
-                pl.Schema(arrow_schema),
+                _schema(content["arrow_schema"]),
                 {name: column for name, column in metadata.items() if column != ColumnMetadata()},
                 content["identity"],
                 content["files"],
                 content["unflushed_boot"],
+                segments,
+                content.get("mask_rows", ()),
             )
+
+
+@lru_cache(4)  # an entry's segments all have the same
+def _schema(encoded: str) -> pl.Schema:
+    return pl.Schema(pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded))))
 
 
 @contextlib.contextmanager

@@ -44,6 +44,10 @@ def probes(step: Step) -> list[Probe]:
     return [_Expression(expr) for expr in step.expressions if _count_functions(expr)]
 
 
+def runs_python(step: object) -> bool:
+    return isinstance(step, MapBatches) or (isinstance(step, Step) and bool(probes(step)))
+
+
 def _count_functions(expr: pl.Expr) -> int:
     return sum(map(_is_users, map(unwrapped, extract_functions(expr)[1] or ())))
 
@@ -55,7 +59,7 @@ def _is_users(function: Any) -> bool:
     return True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Function:
     function: Callable[[pl.DataFrame], pl.DataFrame]
     batch_size: int | None

@@ -42,6 +42,7 @@ class Sampled(Step):
     on_first: Callable[[Sample], None]  # gets a few rows before any are passed on
     #: For a filter: rows that its function rules out by partition must reach the sample too.
     hides_bounds: bool
+    parts: int = 1  # of an entry, each with a sample of its own
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +84,7 @@ class Sampled(Step):
             return
         count = int(_SAMPLE_BYTES / max(self.row_bytes(columns), 1))
         count = min(max(count, _FEWEST_ROWS), _MOST_ROWS)
+        count = max(count // self.parts, min(count, 4 * _FEWEST_ROWS))
         # A function that reads no column still needs rows to be called on.
         frame = pick(frame, columns) if columns else pl.select(pl.repeat(None, frame.height))
         numbers, frame = self._choose(numbers, frame, count)

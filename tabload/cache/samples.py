@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tabload.cache.manifest import json_checksum, reading_json
-
-SAMPLES = "samples.json"
+from tabload.cache.manifest import SAMPLES, json_checksum, reading_json
 
 
 def write_samples(folder: Path, samples: Any) -> None:

@@ -3,37 +3,26 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
 import polars as pl
 
-from tabload.batch.columns import Locate, nowhere
-from tabload.cache.contents import Contents
-from tabload.cache.directory import candidates, open_or_build
-from tabload.cache.entry import DiskStore
+from tabload.cache.building import open_or_build
+from tabload.cache.contents import Contents, Leaf
+from tabload.cache.directory import candidates
+from tabload.cache.entry import Entry
 from tabload.cache.keys import source_key
 from tabload.cache.probes import probes
 from tabload.forking import require_polars
 from tabload.once import once
 from tabload.plan.step import Step, lineage
+from tabload.plan.tree import post_order
 from tabload.store.memory import materialise
 from tabload.store.table import Stored
-from tabload.table import ColumnMetadata, Source, Table
-
-
-class Entry(Stored):
-    """A whole entry of a disk cache."""
-
-    store: DiskStore
-
-    def __init__(self, store: DiskStore, locate: Locate = nowhere) -> None:
-        super().__init__(store, store.manifest.metadata, store.manifest.identity, locate)
-
-    def cache_key(self) -> str:
-        return self.store.manifest.key
+from tabload.table import ColumnMetadata, Source, SourceFile, Table
 
 
 @dataclass(eq=False, repr=False)
@@ -75,17 +64,18 @@ class Cache(Step):
             missing = takewhile(lambda link: not link[0]._may_exist(link[1]), chain)
             for earlier, _ in reversed([*missing][1:]):
                 earlier.offsets()  # likewise
-        base, _ = self._since_disk()
-        if isinstance(base, Cache) and any(map(probes, _steps_of(base))):
-            base.offsets()  # builds it, so that what its functions give counts in this key too
+        for base in filter(_is_disk_cache, self._since_disk()):
+            if any(probes(step) for step in post_order(base) if isinstance(step, Step)):
+                base.offsets()  # builds it, so that what its functions give counts in this key too
+                chain = []
         contents = (chain if len(chain) == 1 else self._unopened())[0][1]
         store = open_or_build(self.directory, contents)
         for message in contents.warnings:
             warnings.warn(message, stacklevel=2)
-        if contents.written is None:
-            return Entry(store)  # finding a row's file could mean running every step
-        contents.written.release()
-        return Entry(store, contents.written.locate)
+        return Entry(store, contents.locate)
+
+    def files(self) -> Sequence[SourceFile]:
+        return self._stored.files()
 
     def _unbuilt_in_memory(self) -> list[Cache]:
         found = []
@@ -95,31 +85,32 @@ class Cache(Step):
             found.append(cache)
         return found
 
-    def _since_disk(self) -> tuple[Table, list[Step]]:
-        """The nearest source or disk cache, and the steps since, without any memory caches."""
-        steps: list[Step] = []
-        for table in lineage(self.parent):
-            if not isinstance(table, Step) or (isinstance(table, Cache) and table.directory):
-                break
-            if not isinstance(table, Cache):
-                steps.append(table)
-        return table, steps[::-1]
+    def _since_disk(self) -> list[Table]:
+        """The tables from the nearest sources and disk caches on, without any memory caches."""
+        tables = post_order(self.parent, _is_disk_cache)
+        return [table for table in tables if not isinstance(table, Cache) or table.directory]
 
     def _unopened(self) -> list[tuple[Cache, Contents]]:
         """This disk cache and the earlier ones that are not open yet, with what each is to hold."""
-        links: list[tuple[Cache, Table, list[Step]]] = []
+        links: list[tuple[Cache, list[Table]]] = []
         base: Table = self
         while isinstance(base, Cache) and (base is self or base.stand_in() is None):
-            links.append((base, *base._since_disk()))
-            base = links[-1][1]
-        assert isinstance(base, Source | Cache)
-        versioned = links[-1][0].version is not None
-        key = base.key() if isinstance(base, Cache) else source_key(base, versioned)
-        chain = []
-        for cache, base, steps in reversed(links):
-            chain.append((cache, contents := Contents(base, key, steps, cache.version)))
-            key = contents.key
+            links.append((base, base._since_disk()))
+            base = links[-1][1][0]
+        chain: list[tuple[Cache, Contents]] = []
+        for cache, tables in reversed(links):
+            # The first parents' keys come from this loop, so that a long chain does not recurse.
+            known = {id(earlier): contents.key for earlier, contents in chain[-1:]}
+            nodes = [cache._node(table, known.get(id(table))) for table in tables]
+            chain.append((cache, Contents(nodes, cache.version)))
         return chain[::-1]
+
+    def _node(self, table: Table, key: str | None) -> Leaf | Table:
+        if isinstance(table, Cache):
+            return Leaf(table, key or table.key(), table.files)
+        if isinstance(table, Source):
+            return Leaf(table, source_key(table, self.version is not None), table.files)
+        return table
 
     def _may_exist(self, contents: Contents) -> bool:
         return self.directory is not None and bool(candidates(self.directory, contents.key))
@@ -127,3 +118,7 @@ class Cache(Step):
 
 def _steps_of(table: Table) -> Iterator[Step]:
     return (step for step in lineage(table) if isinstance(step, Step))
+
+
+def _is_disk_cache(table: Table) -> bool:
+    return isinstance(table, Cache) and table.directory is not None

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tabload.cache.entry import boot_id
+from tabload.cache.checking import boot_id
 from tabload.hashing import digest
 
 UNFINISHED = ".building"

@@ -7,14 +7,14 @@ import os
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from tabload import kernels
-from tabload.cache.entry import boot_id, checksum, flush
+from tabload.cache.checking import boot_id, checksum, flush
 from tabload.cache.manifest import MANIFEST, Extent, Manifest
 from tabload.plan.scanner import scan_all
 from tabload.progress import Bar
@@ -29,26 +29,42 @@ _WRITE_BYTES = 2 << 20
 _FLUSHED_FROM_BYTES = 2 << 30
 
 
-def write_rows(folder: Path, table: Table) -> dict[str, list[Extent]]:
-    """Write the data files, and return the extents of each."""
-    layout, sink = Layout(table.schema), _FileSink(folder)
+def write_rows(folder: Path, table: Table, threads: int | None = None) -> dict[str, list[Extent]]:
+    """Write the data files, and return the extents of each.
+
+    Without `threads`, other ranks are waiting, so it takes the whole machine and shows progress.
+    """
+    layout, sink, alone = Layout(table.schema), _FileSink(folder), threads is None
     packer = Packer(layout, len(table), sink)
-    with _progress(len(table)) as advance:
+    with progress(len(table), " rows", shown=alone) as advance:
 
         def pack(row: int, frame: pl.DataFrame) -> None:
             packer.pack(row, frame)
             advance(frame.height)
 
-        scan_all(table, table.schema.names(), pack, loose=True, alone=True)
+        scan_all(table, table.schema.names(), pack, loose=True, alone=alone, threads=threads)
     return {name: sink.finish(name, size) for name, size in packer.sizes().items()}
 
 
-def write_manifest(folder: Path, key: str, table: Table, extents: dict[str, list[Extent]]) -> None:
-    """Write the last file of an entry, and flush them all if it is large."""
+def write_file(path: Path, data: Bytes) -> list[Extent]:
+    path.write_bytes(data.data)
+    return [(0, len(data), zlib.crc32(data.data))]
+
+
+def write_manifest(
+    folder: Path,
+    key: str,
+    table: Table,
+    identity: str,
+    extents: dict[str, list[Extent]],
+    mask_rows: Sequence[int] = (),
+    share: float = 1,
+) -> None:
+    """Write the last file, and flush them all if they are this `share` of a large entry."""
     size = sum(length for file in extents.values() for _, length, _ in file)
-    boot = boot_id() if size < _FLUSHED_FROM_BYTES else None
-    metadata = dict(table.metadata)
-    manifest = Manifest(key, len(table), table.schema, metadata, table.identity(), extents, boot)
+    boot = boot_id() if size < _FLUSHED_FROM_BYTES * share else None
+    rows, metadata = len(table), dict(table.metadata)
+    manifest = Manifest(key, rows, table.schema, metadata, identity, extents, boot, (), mask_rows)
     (folder / MANIFEST).write_text(manifest.to_json())
     if boot is None:
         for path in folder.iterdir():
@@ -112,12 +128,12 @@ def _write_all(descriptor: int, data: Bytes, at: int) -> None:
 
 
 @contextlib.contextmanager
-def _progress(rows: int) -> Iterator[Callable[[int], None]]:
-    if not (sys.stderr and sys.stderr.isatty()):
+def progress(total: int, unit: str, shown: bool) -> Iterator[Callable[[int], None]]:
+    if not (shown and sys.stderr and sys.stderr.isatty()):
         yield lambda count: None
         return
     updating = threading.Lock()
-    with Bar(total=rows, desc="Building the cache", unit=" rows", unit_scale=True) as bar:
+    with Bar(total=total, desc="Building the cache", unit=unit, unit_scale=total > 9999) as bar:
 
         def advance(count: int) -> None:
             with updating:

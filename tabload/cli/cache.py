@@ -6,7 +6,6 @@ import argparse
 import re
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 from tabload.benchmark.text import table_lines
 from tabload.cache.directory import remove_entry
 from tabload.cli.common import Commands, Outcome, add_command, counted
-from tabload.cli.survey import EntryStatus, survey
+from tabload.cli.survey import EntryStatus, disk_bytes, survey
 from tabload.machine import format_bytes
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -85,7 +84,8 @@ def _prune(options: argparse.Namespace) -> Outcome:
     kept = [entry for entry in entries if entry not in gone]
     verb = "Would delete" if options.dry_run else "Deleted"
     lines = [f"{verb} {e.path.name} ({format_bytes(e.bytes)}): {reason}" for e, reason in removed]
-    lines.append(f"{verb} {_total(gone)}, leaving {_total(kept)}.")
+    freed = format_bytes(disk_bytes(entries) - disk_bytes(kept))
+    lines.append(f"{verb} {_entries(len(gone))} ({freed}), leaving {_total(kept)}.")
     data = {
         "dry_run": options.dry_run,
         "deleted": [_plain(entry) | {"reason": reason} for entry, reason in removed],
@@ -103,27 +103,26 @@ def _to_delete(
         (entry, entry.state) for entry in own if entry.state in ("damaged", "unfinished")
     ]
     sound = [entry for entry in own if entry.state == "ok"]
-    size = sum(entry.bytes for entry in sound)
-    for entry in sound:
+    for at, entry in enumerate(sound):
         if options.all:
             reason = "--all"
         elif options.older_than is not None and time.time() - entry.written > options.older_than:
             reason = "--older-than"
-        elif options.max_size is not None and size > options.max_size:
+        elif options.max_size is not None and disk_bytes(sound[at:]) > options.max_size:
             reason = "--max-size"
         else:
             continue
         chosen.append((entry, reason))
-        size -= entry.bytes
     return chosen
 
 
 def _listing(entries: list[EntryStatus], directory: Path) -> Outcome:
-    table = [["entry", "state", "size", "rows", "written", "columns"]] + [
+    table = [["entry", "state", "size", "shared", "rows", "written", "columns"]] + [
         [
             entry.path.name,
             entry.state,
             format_bytes(entry.bytes),
+            format_bytes(entry.shared_bytes) if entry.shared_bytes else "",
             "" if entry.rows is None else f"{entry.rows:,}",
             f"{datetime.fromtimestamp(entry.written):%Y-%m-%d %H:%M}" if entry.written else "",
             ", ".join(names[:3]) + (", ..." if len(names) > 3 else ""),
@@ -131,15 +130,18 @@ def _listing(entries: list[EntryStatus], directory: Path) -> Outcome:
         for entry in entries
         for names in [entry.columns or []]
     ]
-    lines = [*table_lines(table, [2, 3]), ""] if entries else []
+    lines = [*table_lines(table, [2, 3, 4]), ""] if entries else []
     lines += [entry.problem for entry in entries if entry.problem]
     lines.append(f"{_total(entries)} in {directory}")
-    return Outcome({"entries": [_plain(entry) for entry in entries]}, lines)
+    return Outcome(
+        {"entries": [_plain(entry) for entry in entries], "bytes": disk_bytes(entries)}, lines
+    )
 
 
 def _plain(entry: EntryStatus) -> dict[str, Any]:
     written = datetime.fromtimestamp(entry.written, UTC).isoformat(timespec="seconds")
-    return asdict(entry) | {"path": str(entry.path), "written": written if entry.written else None}
+    fields = {name: value for name, value in vars(entry).items() if name != "files"}
+    return fields | {"path": str(entry.path), "written": written if entry.written else None}
 
 
 def _entries(count: int) -> str:
@@ -147,7 +149,7 @@ def _entries(count: int) -> str:
 
 
 def _total(entries: list[EntryStatus]) -> str:
-    return f"{_entries(len(entries))} ({format_bytes(sum(entry.bytes for entry in entries))})"
+    return f"{_entries(len(entries))} ({format_bytes(disk_bytes(entries))})"
 
 
 def _amount(units: dict[str, int], what: str) -> Callable[[str], float]:

@@ -23,6 +23,7 @@ from tabload.cli.common import (
 )
 from tabload.dataset import TableDataset
 from tabload.io.files import FileSource
+from tabload.io.partitioned import Partitioned
 from tabload.machine import available_bytes, format_bytes
 from tabload.store.layout import Layout
 from tabload.store.memory import MemoryBuilder
@@ -51,7 +52,7 @@ def register(commands: Commands) -> None:
 
 def _run(options: argparse.Namespace) -> Outcome:
     whole, table = open_table(options)
-    source = whole._table
+    source = whole._table.opened if isinstance(whole._table, Partitioned) else whole._table
     assert isinstance(source, FileSource)
     reading = _read(table, math.inf if options.all_rows else _READ_BYTES)
     empty = table[0:0]

@@ -1,6 +1,21 @@
 """Tables as datasets: sources, steps and stores behind one class."""
 
 from tabload.dataset.dataset import TableDataset
-from tabload.dataset.opening import from_arrow, from_polars, open_cache, scan_ipc, scan_parquet
+from tabload.dataset.opening import (
+    concat,
+    from_arrow,
+    from_polars,
+    open_cache,
+    scan_ipc,
+    scan_parquet,
+)
 
-__all__ = ["TableDataset", "from_arrow", "from_polars", "open_cache", "scan_ipc", "scan_parquet"]
+__all__ = [
+    "TableDataset",
+    "concat",
+    "from_arrow",
+    "from_polars",
+    "open_cache",
+    "scan_ipc",
+    "scan_parquet",
+]

@@ -13,20 +13,19 @@ import polars as pl
 from torch.utils.data import Dataset
 
 from tabload.batch import Batch
-from tabload.cache.entry import DiskStore
 from tabload.cache.step import Cache
 from tabload.dataset.range_index import warn_of_range_index
 from tabload.dataset.source import TableSource
 from tabload.indices import checked_rows, positive
 from tabload.internals.torch import never_compiled
-from tabload.plan.filter import Filter
 from tabload.plan.head import Head
 from tabload.plan.map_batches import MapBatches
+from tabload.plan.pushdown import filtered
 from tabload.plan.scanner import scan_in_order
 from tabload.plan.select import Select
 from tabload.plan.sort import Sort
 from tabload.plan.split import Split
-from tabload.plan.step import Step
+from tabload.plan.step import Step, checked
 from tabload.plan.terms import Expressions, flatten, parse
 from tabload.table import Table
 
@@ -62,7 +61,7 @@ class TableDataset(Dataset[Batch]):
         exprs += [pl.col(name).eq(value) for name, value in equal_to.items()]
         if not exprs:
             raise TypeError("filter needs at least one predicate")
-        return self._then(Filter(self._table, tuple(exprs)))
+        return self._then(filtered(self._table, tuple(exprs)))
 
     def sort(
         self,
@@ -153,8 +152,7 @@ class TableDataset(Dataset[Batch]):
     @property
     def cache_path(self) -> Path | None:
         """The entry on disk that serves this dataset, built if need be. See `open_cache`."""
-        store = stored.store if (stored := self._source.stored()) is not None else None
-        return store.folder if isinstance(store, DiskStore) else None
+        return None if (stored := self._source.stored()) is None else stored.store.folder
 
     def to_polars(self) -> pl.DataFrame:
         return pl.concat([*self._frames()] or [pl.DataFrame(schema=self.schema)])
@@ -183,14 +181,13 @@ class TableDataset(Dataset[Batch]):
 
     def _select(self, exprs: list[Any], named: dict[str, Any], keep: bool) -> TableDataset:
         step = Select(self._table, parse(exprs, named), keep)
-        if step.has_static_schema:
+        if step.has_static_schema and step.draft is None:
             step.reuse_plan([*enumerate(exprs), *named.items()])
         return self._then(step)
 
     def _then(self, step: Step) -> TableDataset:
         if step.has_static_schema:
-            step.schema  # noqa: B018 (checks the step now)
-            warn_of_range_index(self._table, step.expressions)
+            warn_of_range_index(checked(step).parent, step.expressions)
         return TableDataset(step)
 
     def _frames(self) -> Iterator[pl.DataFrame]:

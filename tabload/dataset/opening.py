@@ -1,21 +1,25 @@
 """The functions that make a dataset."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import polars as pl
 
-from tabload.cache import entry
+from tabload.cache import checking
 from tabload.cache.directory import is_entry
-from tabload.cache.manifest import MANIFEST, DamagedError
-from tabload.cache.step import Entry
+from tabload.cache.entry import Entry, open_store
+from tabload.cache.manifest import MANIFEST, SEGMENT, DamagedError
 from tabload.cache.unfinished import UNFINISHED
 from tabload.dataset.dataset import TableDataset
 from tabload.errors import CacheError
 from tabload.forking import require_polars
 from tabload.io import FrameSource, IpcSource, LazySource, ParquetSource, Paths, arrow_source
+from tabload.io.listing import list_files
+from tabload.io.partitioned import open_listing
+from tabload.plan.concat import Concat
+from tabload.plan.step import checked
 
 
 def scan_parquet(
@@ -28,20 +32,21 @@ def scan_parquet(
 ) -> TableDataset:
     """A lazy table over a Parquet file, folder, glob or URL, or a list of them.
 
-    Only footers are read now. Files come in sorted order, and a list keeps its own. Hive
-    partitions become columns, of the types in `hive_schema` if it is given. `filesystem` is
-    pyarrow's or fsspec's. A column that some files lack is an error, or null there with
+    Only footers are read now. Those of Hive partitions wait until they are needed, so that a
+    `filter` can rule them out. Files come in sorted order, and a list keeps its own. Partitions
+    become columns, of the types in `hive_schema` if it is given. `filesystem` is pyarrow's or
+    fsspec's. A column that some files lack is an error, or null there with
     `missing_columns="insert"`.
     """
     require_polars()
-    files = ParquetSource(
+    files = list_files(
         source,
         filesystem=filesystem,
         storage_options=storage_options,
         missing_columns=missing_columns,
         hive_schema=hive_schema,
     )
-    return TableDataset(files)
+    return TableDataset(open_listing(ParquetSource, files))
 
 
 def scan_ipc(
@@ -54,14 +59,14 @@ def scan_ipc(
 ) -> TableDataset:
     """Like `scan_parquet`, for Arrow IPC (Feather) files and streams."""
     require_polars()
-    files = IpcSource(
+    files = list_files(
         source,
         filesystem=filesystem,
         storage_options=storage_options,
         missing_columns=missing_columns,
         hive_schema=hive_schema,
     )
-    return TableDataset(files)
+    return TableDataset(open_listing(IpcSource, files))
 
 
 def from_arrow(data: Any) -> TableDataset:
@@ -85,6 +90,27 @@ def from_polars(frame: pl.DataFrame | pl.LazyFrame) -> TableDataset:
     )
 
 
+def concat(datasets: Iterable[TableDataset]) -> TableDataset:
+    """One table with the rows of all these, in order. Parts that are cached are not copied.
+
+    Each must have the same columns, in any order, and the same stacks. Types widen as those of
+    files do.
+    """
+    given = [] if isinstance(datasets, TableDataset) else list(datasets)
+    if isinstance(datasets, TableDataset) or not all(isinstance(d, TableDataset) for d in given):
+        raise TypeError(
+            "concat needs a list of TableDatasets, as in tl.concat([a, b]). Make them with "
+            "tl.scan_parquet, from_arrow or from_polars."
+        )
+    if not given:
+        raise ValueError("concat needs at least one dataset")
+    tables = (dataset._table for dataset in given)
+    table = Concat([p for t in tables for p in (t.parents if isinstance(t, Concat) else [t])])
+    if table.has_static_schema:
+        checked(table)
+    return TableDataset(table)
+
+
 def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDataset:
     """Open a built cache without its sources. It may be a copy, and read-only.
 
@@ -94,7 +120,10 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDa
     folder = Path(path).expanduser().absolute()
     if not folder.is_dir():
         raise CacheError(f"there is no cache at {folder}")
-    found = sorted(one for one in folder.iterdir() if is_entry(one) and one.suffix != UNFINISHED)
+    if folder.suffix == SEGMENT and is_entry(folder):
+        raise CacheError(f"{folder} is only a segment of an entry. Open the entry's own folder.")
+    inside = (one for one in folder.iterdir() if one.suffix not in (UNFINISHED, SEGMENT))
+    found = sorted(filter(is_entry, inside))
     if found and not (folder / MANIFEST).exists():
         if len(found) > 1:
             names = ", ".join(entry.name for entry in found)
@@ -102,7 +131,7 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDa
         [folder] = found
     try:
         if verify:
-            entry.verify(folder)
-        return TableDataset(Entry(entry.DiskStore(folder)))
+            checking.verify(folder)
+        return TableDataset(Entry(open_store(folder)))
     except DamagedError as damage:
         raise CacheError(f"{damage}. Copy the cache again, or rebuild it.") from None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import polars as pl
@@ -13,17 +15,19 @@ from tabload.batch.allocation import Allocate
 from tabload.batch.columns import convert_table
 from tabload.batch.group import BatchGroup
 from tabload.batch_source import BatchSource
-from tabload.cache.entry import DiskStore
 from tabload.dataset.range_index import range_indexes
 from tabload.errors import TooLargeError
 from tabload.forking import require_polars
 from tabload.hashing import derive_identity
 from tabload.indices import Rows, checked_rows
 from tabload.machine import available_bytes, format_bytes
-from tabload.store.memory import materialise
+from tabload.plan.pushdown import unpruned
 from tabload.store.table import Stored
+from tabload.store.views import in_stores, stored_as
 from tabload.table import ColumnMetadata, Table, arrow_columns
 from tabload.waiting import Waits
+
+_counting_every_file = ContextVar("counting_every_file", default=False)
 
 
 class TableSource(BatchSource):
@@ -35,7 +39,11 @@ class TableSource(BatchSource):
     def __init__(self, table: Table) -> None:
         self.table = table
         self._stored = table if isinstance(table, Stored) else None
+        self._current = table  # while no one store has the rows
+        self._looked = self._opened = False
         self._storing = threading.RLock()
+        #: The table whose row groups decide a window's order, which loaded state may have fixed.
+        self.grouped = table
 
     def __reduce__(self) -> tuple[Any, ...]:
         stored = self._stored
@@ -49,23 +57,24 @@ class TableSource(BatchSource):
 
     def stored(self) -> Stored | None:
         """The store that already holds these very values, if there is one."""
-        if self._stored is None and self.table.cached:
+        if self._stored is None and not self._looked and self.table.cached:
             require_polars()
             with self._storing:
-                if self._stored is None and (view := self.table.view()) is not None:
-                    assert isinstance(view.table, Stored)
-                    self._stored = view.table.viewed(view, self.table)
+                if self._stored is None and not self._looked:
+                    self._stored, self._looked = stored_as(self.table), True
         return self._stored
 
     def open(self, randomly: bool) -> None:
         with self._storing:
             try:
-                self._stored = materialise(self.table) if self.stored() is None else self._stored
+                if self.stored() is None and not self._opened:
+                    self._current, self._opened = in_stores(self.table), True
+                    self._stored = self._current if isinstance(self._current, Stored) else None
             except TooLargeError:
                 if not self.table.cached:
                     raise
                 _warn_of_paging(len(self) * self.row_bytes())
-        if randomly and self._stored is not None and isinstance(self._stored.store, DiskStore):
+        if randomly and self._stored is not None and self._stored.store.is_mapped:
             _warn_of_paging(self._stored.store.nbytes)
 
     def take(self, keys: Any, sizes: Sequence[int], allocate: Allocate) -> BatchGroup:
@@ -85,10 +94,11 @@ class TableSource(BatchSource):
 
     def current(self) -> Table:
         """The cheapest table that has these rows now."""
-        return self.table if self._stored is None else self._stored
+        return self._current if self._stored is None else self._stored
 
     def identity(self) -> str:
-        return derive_identity(self.table.identity(), len(self), *self._counted_columns())
+        table = self.as_released() if _counting_every_file.get() else self.table
+        return derive_identity(table.identity(), len(self), *_counted_columns(table))
 
     def stream(self, window_rows: int | None) -> Table | None:
         return self.table if window_rows or self.uncached() else None
@@ -101,8 +111,8 @@ class TableSource(BatchSource):
 
     def row_groups(self) -> tuple[Rows, bool, float]:
         require_polars()
-        table = self.table
-        return table.offsets(), table.seekable, table.row_bytes(self._counted_columns())
+        table = self.grouped
+        return table.offsets(), table.seekable, table.row_bytes(_counted_columns(table))
 
     def row_bytes(self) -> float:
         table = self.current()
@@ -124,10 +134,25 @@ class TableSource(BatchSource):
             return "reading the cache", "move steps before .cache(), or raise num_workers"
         return "building the cache", "nothing to change, since later epochs reuse it"
 
-    def _counted_columns(self) -> list[str]:
-        """Those that decide orders and saved state. Older states know of no pandas range index."""
-        ranges = range_indexes(self.table)
-        return [name for name in self.table.schema if name not in ranges]
+    def as_released(self) -> Table:
+        """Its rows as the first release saw them: in every file, even those that are ruled out."""
+        return self.table if (table := unpruned(self.table)) is None else table
+
+
+@contextlib.contextmanager
+def counting_every_file() -> Iterator[None]:
+    """Within this, every table has the identity that state from the first release knows it by."""
+    token = _counting_every_file.set(True)
+    try:
+        yield
+    finally:
+        _counting_every_file.reset(token)
+
+
+def _counted_columns(table: Table) -> list[str]:
+    """Those that decide orders and saved state. Older states know of no pandas range index."""
+    ranges = range_indexes(table)
+    return [name for name in table.schema if name not in ranges]
 
 
 def _warn_of_paging(size: float) -> None:

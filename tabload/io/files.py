@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
+import posixpath
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 import polars as pl
@@ -21,18 +23,14 @@ from tabload.io.file import File
 from tabload.io.file_columns import FileColumns
 from tabload.io.file_versions import check_unchanged, sample_digest
 from tabload.io.footer import FileSchema, Footer
-from tabload.io.partitions import (
-    is_ambiguous,
-    is_null_text,
-    partition_column,
-    partition_texts,
-    partition_types,
-)
-from tabload.io.paths import Found, Paths, find_files
+from tabload.io.frame import describe
+from tabload.io.listing import Listing, list_files
+from tabload.io.partitions import is_null_text, key_column, warn_of_null_words
+from tabload.io.paths import Found, Paths
 from tabload.io.sizes import split_frame, split_table
 from tabload.io.threads import parallel_map
 from tabload.once import once
-from tabload.table import CHUNK_BYTES, Bounds, ColumnMetadata, Held, Source, pick
+from tabload.table import CHUNK_BYTES, Bounds, ColumnMetadata, Held, Source, SourceFile, pick
 from tabload.waiting import Waits
 
 _SAMPLED_FILES = 16
@@ -48,39 +46,28 @@ Decoded: TypeAlias = pa.Table | pl.DataFrame
 class FileSource(Source, Generic[F]):
     """Finds the files, unifies their schemas, and joins what a format's reader decodes."""
 
-    def __init__(
-        self,
-        source: Paths,
-        *,
-        filesystem: Any = None,
-        storage_options: Mapping[str, Any] | None = None,
-        missing_columns: Literal["raise", "insert"] = "raise",
-        hive_schema: Mapping[str, Any] | None = None,
-    ) -> None:
-        if missing_columns not in ("raise", "insert"):
-            raise ValueError(
-                f'missing_columns must be "raise" or "insert", not {missing_columns!r}'
-            )
-        insert = missing_columns == "insert"
-        hive_types = None if hive_schema is None else partition_types(hive_schema)
-        found, asked = find_files(source, filesystem, storage_options)
+    def __init__(self, source: Paths | Listing, **options: Any) -> None:
+        """`options` are those of `list_files`."""
+        listing = source if isinstance(source, Listing) else list_files(source, **options)
+        self.listing, found, hive_types = listing, listing.found, listing.hive_types
+        insert = listing.missing_columns == "insert"
         #: Added to the cache key where tabload once read such files wrongly, so that only those
         #: caches are rebuilt.
         self._corrections = [] if hive_types is None else [f"hive_schema {hive_types}"]
-        self._address = json_digest(type(self).__name__, asked, missing_columns, *self._corrections)
+        self._address = json_digest(
+            type(self).__name__, listing.asked, listing.missing_columns, *self._corrections
+        )
         self._threads = max(file.storage.threads for file in found)
         self._file_schemas: dict[bytes, FileSchema] = {}
         #: What is known of each file, in the table's order.
         self.footers = parallel_map(self._open, found, self._threads)
         storages = {file.storage for file in found}
         self._waits = {storage.waits for storage in storages if not storage.local}
-        for storage in storages:
-            storage.end_search()
-        self._texts = partition_texts(found, hive_types or {})
+        self._texts = listing.texts
 
         self._columns = FileColumns(self.footers, self._texts, self._has_values, insert=insert)
         self._partitions = {
-            key: self._partition(key, hive_types)
+            key: self._partition(key)
             for key in self._columns.partition_keys
             if key not in self._columns.types or hive_types is not None
         }
@@ -95,11 +82,28 @@ class FileSource(Source, Generic[F]):
             is_permuted(c.stored) for s in self._file_schemas.values() for c in s.columns.values()
         ):
             self._corrections.append("permuted tensors")
+        self._count_rows()
 
+    def _count_rows(self) -> None:
         self._starts = np.cumsum([0, *(footer.rows for footer in self.footers)])
         firsts = [f.offsets[:-1] + at for f, at in zip(self.footers, self._starts, strict=False)]
         self._offsets = np.concatenate([*firsts, self._starts[-1:]])
         self._widths: dict[str, float] = {}
+
+    def chosen(self, numbers: list[int]) -> Self:
+        """Some of the files, in the schema of them all."""
+        other = copy.copy(self)
+        for computed in ("_sample", "_identity"):
+            vars(other).pop(computed, None)
+        other.listing = self.listing.chosen(numbers)
+        other.footers, other._texts = [self.footers[i] for i in numbers], other.listing.texts
+        other._partitions = {key: known.gather(numbers) for key, known in self._partitions.items()}
+        other._count_rows()
+        return other
+
+    def is_partition(self, column: str) -> bool:
+        """Whether its values come from the folders' names alone."""
+        return column in self._partitions
 
     @abstractmethod
     def _read_footer(self, file: File) -> F: ...
@@ -146,16 +150,12 @@ class FileSource(Source, Generic[F]):
         except TabloadError:
             return True  # the error comes again if the column is read
 
-    def _partition(self, key: str, hive_types: Mapping[str, pl.DataType] | None) -> pl.Series:
-        if hive_types is not None and key not in hive_types:
-            raise SchemaError(
-                f"the folders have the partition key {key!r}, but hive_schema lists only "
-                f"{list(hive_types)}. Give a type for every key."
-            )
-        texts = [keys.get(key) for keys in self._texts]
-        if is_ambiguous(texts):
-            self._corrections.append(f"partition {key}")
-        return partition_column(key, texts, None if hive_types is None else hive_types[key])
+    def _partition(self, key: str) -> pl.Series:
+        listing = self.listing
+        column = key_column(key, listing.texts, listing.hive_types, listing.key_types)
+        if listing.hive_types is None:
+            warn_of_null_words(column)
+        return column
 
     @property
     def metadata(self) -> Mapping[str, ColumnMetadata]:
@@ -350,10 +350,28 @@ class FileSource(Source, Generic[F]):
                 )
         # The key of what was opened must not fetch old rows for files that have changed since.
         check_unchanged(files)
-        states = [
-            (f.file.shown + f.file.storage.variant, f.file.version, f.sha256) for f in self.footers
-        ]
-        return json_digest(type(self).__name__, states, self._texts, *self._corrections)
+        states = list(map(_state, self.footers))
+        # Files that a filter has ruled out may have decided a type.
+        types = [describe(self._schema)] if any(self._texts) else []
+        return json_digest(type(self).__name__, states, self._texts, *self._corrections, *types)
 
     def address(self) -> str:
         return self._address
+
+    def files(self) -> Sequence[SourceFile]:
+        if not all(footer.file.version.tag for footer in self.footers):
+            return ()
+        types = json_digest(type(self).__name__, describe(self._schema), repr(self.metadata))
+        return [
+            SourceFile(
+                json_digest(types, _state(footer), texts),
+                posixpath.dirname(footer.file.shown),
+                footer.rows,
+                footer.file.version.size,
+            )
+            for footer, texts in zip(self.footers, self._texts, strict=True)
+        ]
+
+
+def _state(footer: Footer) -> tuple[Any, ...]:
+    return footer.file.shown + footer.file.storage.variant, footer.file.version, footer.sha256

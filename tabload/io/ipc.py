@@ -21,6 +21,7 @@ from tabload.io.footer import Footer
 from tabload.io.ipc_messages import Block
 from tabload.io.ipc_stream import index_stream
 from tabload.io.limits import MAX_BATCH_BYTES, MAX_GROUP_ROWS
+from tabload.io.listing import Listing
 from tabload.io.pandas_index import read_index
 from tabload.io.paths import Paths
 from tabload.io.threads import LruCache, parallel_map
@@ -56,7 +57,7 @@ class IpcFooter(Footer):
 class IpcSource(FileSource[IpcFooter]):
     """The rows of Arrow IPC files, in groups that are their record batches."""
 
-    def __init__(self, source: Paths, **options: Any) -> None:
+    def __init__(self, source: Paths | Listing, **options: Any) -> None:
         # Decoded batches that a scan left unfinished.
         self._small: LruCache[pa.RecordBatch] = LruCache()
         self._large: LruCache[pa.RecordBatch] = LruCache(2)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import polars as pl
 import pyarrow as pa
@@ -20,6 +20,7 @@ from tabload.io.file import File, HeldBytes
 from tabload.io.files import Decoded, FileSource
 from tabload.io.footer import FileSchema, leaf_types
 from tabload.io.limits import MAX_ROW_BYTES
+from tabload.io.listing import Listing
 from tabload.io.parquet_cursor import Cursor
 from tabload.io.parquet_download import downloaded, is_peek, wanted_ranges
 from tabload.io.parquet_footer import ParquetFooter, is_ordered, read_footer
@@ -49,7 +50,7 @@ class _Read(NamedTuple):
 class ParquetSource(FileSource[ParquetFooter]):
     """The rows of Parquet files, in groups that are their row groups."""
 
-    def __init__(self, source: Paths, **options: Any) -> None:
+    def __init__(self, source: Paths | Listing, **options: Any) -> None:
         self._cursors: LruCache[Cursor] = LruCache()
         self._scans: LruCache[pl.LazyFrame] = LruCache()
         self._readers: LruCache[pq.ParquetReader] = LruCache()
@@ -68,6 +69,11 @@ class ParquetSource(FileSource[ParquetFooter]):
                 self._corrections.append(f"far dates in {name}")
         if any(footer.calendar.leaves for footer in self.footers):
             self._corrections.append("legacy calendar")
+
+    def chosen(self, numbers: list[int]) -> Self:
+        other = super().chosen(numbers)
+        other._bounds = {}
+        return other
 
     def _read_footer(self, file: File) -> ParquetFooter:
         return read_footer(file, self._shared_schema, self._readers)

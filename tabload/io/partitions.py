@@ -45,6 +45,22 @@ def is_null_text(text: str | None, in_text_column: bool) -> bool:
     return text is None or text in _NULL_MARKERS or (not in_text_column and text in _NULL_WORDS)
 
 
+def key_column(
+    name: str,
+    texts: Sequence[Texts],
+    hive_types: Mapping[str, pl.DataType] | None,
+    known_types: Mapping[str, pl.DataType],
+) -> pl.Series:
+    """One key's value for each file, in the user's type, or else in one that is already known."""
+    if hive_types is not None and name not in hive_types:
+        raise SchemaError(
+            f"the folders have the partition key {name!r}, but hive_schema lists only "
+            f"{list(hive_types)}. Give a type for every key."
+        )
+    dtype = (known_types if hive_types is None else hive_types).get(name)
+    return partition_column(name, [keys.get(name) for keys in texts], dtype)
+
+
 def partition_column(
     name: str, texts: Sequence[str | None], dtype: pl.DataType | None = None
 ) -> pl.Series:
@@ -53,22 +69,19 @@ def partition_column(
     bare = pl.Series(name, [None if is_null_text(t, False) else t for t in texts], pl.String)
     if dtype is not None:
         return _cast(as_text if dtype in (pl.String, pl.Categorical, pl.Enum) else bare, dtype)
-    if (typed := _infer(bare)) is not None:
-        return typed
-    if words := sorted(set(texts).intersection(_NULL_WORDS), key=str):
+    return as_text if (typed := _infer(bare)) is None else typed
+
+
+def warn_of_null_words(column: pl.Series) -> None:
+    """For a key whose type was inferred."""
+    name, texts = column.name, column.to_list() if column.dtype == pl.String else []
+    if words := sorted(set(texts).intersection(_NULL_WORDS)):
         warnings.warn(
             f"the partition {name}={words[0]} is read as text, but some writers spell a null that "
             f"way. Pass hive_schema={{{name!r}: pl.String, ...}} to silence this, and if it is a "
             f"null, use pl.col({name!r}).replace({words[0]!r}, None).",
             stacklevel=2,
         )
-    return as_text
-
-
-def is_ambiguous(texts: Sequence[str | None]) -> bool:
-    """Whether a key has unusual nulls, or values that differ only in leading zeros."""
-    distinct = {text for text in texts if text is not None}
-    return any(is_null_text(text, False) for text in distinct) or _differ_in_zeros(list(distinct))
 
 
 def _infer(column: pl.Series) -> pl.Series | None:

@@ -66,7 +66,7 @@ class Storage(ABC):
         """A hint that most folders below this one are about to be listed."""
 
     def end_search(self) -> None:  # noqa: B027
-        """The files are open, so what was remembered for that can go."""
+        """The files have been found, so the listings that were remembered for that can go."""
 
 
 class LocalStorage(Storage):

@@ -14,6 +14,10 @@ from tabload.errors import SchemaError
 from tabload.io.convert import polars_dtype
 
 _UNITS = ["ms", "us", "ns"]
+_REMEDY = (
+    "Leave it out with select, rewrite one of them, or scan and cast each and pass them to "
+    "tl.concat."
+)
 
 
 class ColumnType(NamedTuple):
@@ -23,7 +27,9 @@ class ColumnType(NamedTuple):
     path: str
 
 
-def unify(name: str, found: Iterable[ColumnType], *, insert: bool) -> ColumnType:
+def unify(
+    name: str, found: Iterable[ColumnType], *, insert: bool, remedy: str = _REMEDY
+) -> ColumnType:
     """The type that holds a column's values from every file, or a `SchemaError`."""
     unified, *others = found
     for other in others:
@@ -34,9 +40,7 @@ def unify(name: str, found: Iterable[ColumnType], *, insert: bool) -> ColumnType
             if wider is None:
                 raise SchemaError(
                     f"column {name!r} is {other.dtype} in {other.path} but {unified.dtype} in "
-                    f"{unified.path}, and no type holds both exactly. Leave it out with select, "
-                    "rewrite one of them, or cast each in polars and pass their pl.concat(...) to "
-                    "tl.from_polars."
+                    f"{unified.path}, and no type holds both exactly. {remedy}"
                 )
             path = unified.path if wider == unified.kind else other.path
             unified = ColumnType(wider, polars_dtype(pa.field(name, wider)), path)

@@ -13,7 +13,8 @@ from tabload import ranks
 from tabload.integrations import lightning
 from tabload.loader import stateful
 from tabload.loader.config import LoaderConfig
-from tabload.loader.position import Position, Progress, ResumeToken, from_state, to_state, token_at
+from tabload.loader.older_state import read_state
+from tabload.loader.position import Position, Progress, ResumeToken, to_state, token_at
 from tabload.loader.user_state import Resumables, is_snapshot, only_snapshot
 
 
@@ -165,7 +166,7 @@ class LoaderState:
         return state
 
     def load(self, config: LoaderConfig, state: Mapping[str, Any]) -> None:
-        self._restore(from_state(state, config.source.identity(), config.requests.describe(config)))
+        self._restore(read_state(config, state))
         self.broadcast.restart()
         if state.get("rank", rank := ranks.rank_and_world(True)[0]) != rank:
             warnings.warn(

@@ -59,6 +59,9 @@ class MapBatches(Step):
 
     @once
     def _sample(self) -> pl.DataFrame:
+        return self._first_result()
+
+    def _first_result(self) -> pl.DataFrame:
         require_polars()
         rows = min(len(self.parent), _SAMPLE_ROWS, self.batch_size or _SAMPLE_ROWS)
         frames = self._first_input(rows) or [pl.DataFrame(schema=self.parent.schema)]
@@ -85,6 +88,11 @@ class MapBatches(Step):
 
     def _apply(self, columns: Sequence[str], chunk: Chunk) -> Chunk:
         self._limit.measure(result := self._call(chunk))
+        return chunk._replace(frame=self._conformed(result, columns, chunk))
+
+    def _conformed(
+        self, result: pl.DataFrame, columns: Sequence[str], chunk: Chunk
+    ) -> pl.DataFrame:
         schema, expected, series = result.schema, self.schema, {}
         same_names = schema.keys() == expected.keys()
         for name in columns:
@@ -96,7 +104,7 @@ class MapBatches(Step):
                 )
             column = result.get_column(name)
             series[name] = column if schema[name] == expected[name] else column.cast(expected[name])
-        return chunk._replace(frame=frame_of(series, result.height))
+        return frame_of(series, result.height)
 
     def _call(self, chunk: Chunk) -> pl.DataFrame:
         try:

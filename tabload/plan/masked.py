@@ -30,6 +30,15 @@ _Bits = NDArray[np.uint8]
 _GRANULE_ROWS = 1024
 
 
+def rows_checksum(rows: Rows) -> int:
+    """Those of several sets of rows add up to that of them all, modulo 2**64."""
+    return int(hash_integers(rows, 0).sum())
+
+
+def masked_identity(input_identity: str, checksum: int) -> str:
+    return derive_identity(input_identity, "filter", checksum)
+
+
 class Rule(NamedTuple):
     columns: Sequence[str]  # of the input
     keeps: Callable[[Chunk], Mask]
@@ -53,7 +62,7 @@ class _KeptRows:
         for length, bits in masks:
             rows = at + np.flatnonzero(np.unpackbits(bits).view(bool))
             kept += rows.searchsorted(granules)
-            self.checksum = (self.checksum + int(hash_integers(rows, 0).sum())) % 2**64
+            self.checksum = (self.checksum + rows_checksum(rows)) % 2**64
             if self.masks is not None:
                 self.masks.append((at, bits))
             at += length
@@ -79,6 +88,7 @@ class Masked(Step):
         super().__post_init__()
         self._counts: _KeptRows  # once it has counted
         self._counting = threading.Lock()
+        self.keeps_mask = False  # even if its input is not cached
 
     @abstractmethod
     def rule(self) -> Rule: ...
@@ -98,7 +108,17 @@ class Masked(Step):
         return self._counts.kept[self._counts.granules.searchsorted(self.input.offsets())]
 
     def own_identity(self) -> str:
-        return derive_identity(self.input.identity(), "filter", self._counts.checksum)
+        return masked_identity(self.input.identity(), self._counts.checksum)
+
+    def mask(self) -> _Bits:
+        """A bit for each row of the input, most significant first. It needs `keeps_mask`."""
+        self.offsets()
+        whole = np.zeros(len(self.input) // 8 + 2, np.uint8)
+        for at, bits in self._counts.masks or ():
+            first, shifted = at // 8, bits.astype(np.uint16) << (8 - at % 8)
+            whole[first : first + len(bits)] |= (shifted >> 8).astype(np.uint8)
+            whole[first + 1 : first + 1 + len(bits)] |= shifted.astype(np.uint8)
+        return whole[: -(-len(self.input) // 8)]
 
     def scan_operator(self, rows: slice, columns: Sequence[str]) -> tuple[slice, Operator]:
         granules, kept, rule = self._counts.granules, self._counts.kept, self.rule()
@@ -138,6 +158,8 @@ class Masked(Step):
 
     def drop(self) -> None:
         vars(self).pop("_input_rows", None)
+        if self.keeps_mask and not self.cached and "_counts" in vars(self):
+            self._counts.masks = None
 
     @once
     def _input_rows(self) -> Rows:
@@ -169,7 +191,7 @@ def _count(steps: list[Step]) -> None:
     columns = _recording(steps, [[] for _ in masked])[0]
     table.prepare(columns)
     counts, runs = (
-        [_KeptRows(step.cached) for step in masked],
+        [_KeptRows(step.cached or step.keeps_mask) for step in masked],
         runs_of_groups(table, columns, depths),
     )
     with Scanner.for_runs(len(runs)) as scanner:

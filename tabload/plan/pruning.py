@@ -16,7 +16,7 @@ from tabload.table import Table
 def possible_groups(table: Table, predicates: Sequence[pl.Expr], count: int) -> NDArray[np.bool_]:
     """False for each of the `count` row groups in which no row can satisfy every predicate."""
     possible = np.ones(count, bool)
-    for condition in _conjuncts(predicates):
+    for condition in conjuncts(predicates):
         # The scan will report a failure, and name the file.
         with contextlib.suppress(pl.exceptions.PolarsError):
             for verdict in _verdicts(table, condition):
@@ -24,7 +24,7 @@ def possible_groups(table: Table, predicates: Sequence[pl.Expr], count: int) -> 
     return possible
 
 
-def _conjuncts(predicates: Sequence[pl.Expr]) -> Iterator[pl.Expr]:
+def conjuncts(predicates: Sequence[pl.Expr]) -> Iterator[pl.Expr]:
     """Conditions that a row must meet if it satisfies every predicate."""
     pending = list(predicates)
     while pending:

@@ -29,7 +29,7 @@ from tabload.once import once
 from tabload.plan.expressions import has_categories
 from tabload.plan.read_ahead import Read, ReadAhead
 from tabload.table import CHUNK_BYTES, Table
-from tabload.waiting import raise_if_stopped, wait_for
+from tabload.waiting import raise_if_stopped, wait_or_stop
 from tabload.workers.handoff import Handoff
 from tabload.workers.pool import WorkerSetup
 from tabload.workers.threads import ThreadPool
@@ -46,6 +46,13 @@ _SMALLEST_RUN_BYTES = 8 << 20
 _WORKING_COPIES = 2.5
 
 
+def scan_threads(alone: bool = False) -> int:
+    """The most that this rank may start. One that works `alone` takes the whole machine."""
+    cores, budget = (usable_cores(), available_bytes()) if alone else (rank_cores(), rank_bytes())
+    # One more than the cores, since a thread idles while polars decodes for it.
+    return max(min(cores + 1, budget // _THREAD_BYTES), 1)
+
+
 class Scanner:
     """Runs scans within one budget: this rank's share of the cores and of the free memory.
 
@@ -60,9 +67,7 @@ class Scanner:
         self._read_aheads: list[ReadAhead] = []
         self.threads = 0
         if threads:
-            # One more than the cores, since a thread idles while polars decodes for it.
-            cores = (usable_cores() if alone else rank_cores()) + 1
-            self.threads = count = max(min(threads, cores, self._budget // _THREAD_BYTES), 1)
+            self.threads = count = min(threads, scan_threads(alone))
             self._pool = ThreadPool(WorkerSetup(operator.call), count, any_worker=True)
 
     @once
@@ -106,7 +111,7 @@ class Scanner:
         submitted = (self._pool.submit(partial(function, item), 0) for item in items)
         pending: deque[Future[T]] = deque(islice(submitted, 32 * self.threads))
         while pending:
-            wait_for([pending[0]])
+            wait_or_stop([pending[0]])
             pending.extend(islice(submitted, 1))
             yield pending.popleft().result()
 
@@ -164,6 +169,7 @@ def scan_all(
     *,
     loose: bool = False,
     alone: bool = False,
+    threads: int | None = None,
 ) -> None:
     """Pass on every chunk, from several threads and in any order. `loose` is for the packer."""
     require_polars()
@@ -179,7 +185,7 @@ def scan_all(
                 del frame
                 raise_if_stopped()
 
-    with Scanner.for_runs(len(spans), alone=alone) as scanner:
+    with Scanner.for_runs(min(len(spans), threads or len(spans)), alone=alone) as scanner:
         ahead = scanner.read_ahead(table, columns, ([span] for span in spans))
         deque(scanner.map(read, range(len(spans))), 0)
 

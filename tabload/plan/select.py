@@ -71,6 +71,12 @@ class Select(Step):
         context = self.keep, tuple(schema.items()), tuple(metadata.items())
         vars(self)["_planned"] = remembered(arguments, context, lambda: self._planned)
 
+    def plan_as(self, other: Select) -> None:
+        """Take the plan of the same terms over other rows, if those have the same columns."""
+        ours, theirs = self.parent, other.parent
+        if (ours.schema, ours.metadata) == (theirs.schema, theirs.metadata):
+            vars(self)["_planned"] = other._planned
+
     @once
     def _planned(self) -> SelectPlan:
         return plan_select(self.parent.schema, self.parent.metadata, self.terms, self.keep)

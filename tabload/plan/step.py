@@ -5,14 +5,16 @@ A step says only what it does itself. Nothing here recurses, so a chain may be o
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 import polars as pl
 
+from tabload.errors import TabloadError
 from tabload.indices import Rows
 from tabload.once import once
 from tabload.plan.chunks import Chunk, Operator, chunks_of, run
@@ -22,6 +24,7 @@ from tabload.table import Bounds, ColumnMetadata, Held, Table, View
 from tabload.waiting import Waits
 
 T = TypeVar("T")
+AnyTable = TypeVar("AnyTable", bound=Table)
 
 
 class bottom_up(once[T]):
@@ -150,6 +153,18 @@ class Step(Table):
     def seekable(self) -> bool:
         return self.input.seekable
 
+    @bottom_up
+    def draft(self) -> Table | None:
+        draft = None if self.hides_parent else self.parent.draft
+        return None if draft is None else self.with_parents([draft])
+
+    @property
+    def parents(self) -> Sequence[Table]:
+        return (self.parent,)
+
+    def with_parents(self, parents: Sequence[Table]) -> Self:
+        return replace(self, parent=parents[0])
+
     @property
     def schema(self) -> pl.Schema:
         return self._resolved[0]
@@ -183,6 +198,8 @@ class Step(Table):
             asked.append((step, columns))
             if not (columns := step.needs(columns)):
                 break
+        else:
+            step.input.prepare(columns)
         for step, columns in reversed(asked):
             step.hold(columns)
 
@@ -296,6 +313,16 @@ class Step(Table):
 def _chain(table: Table, steps: list[tuple[type[Step], list[Any]]]) -> Table:
     for step, arguments in steps:
         table = step(table, *arguments)
+    return table
+
+
+def checked(table: AnyTable) -> AnyTable:
+    """Check a table's steps. Return its draft if that is sound, or else the table itself."""
+    if (draft := table.draft) is not None:
+        with contextlib.suppress(TabloadError):  # other files may have the column, or widen it
+            draft.schema  # noqa: B018
+            return cast(AnyTable, draft)
+    table.schema  # noqa: B018
     return table
 
 

@@ -12,9 +12,10 @@ from tabload.batch.allocation import Allocate
 from tabload.errors import TooLargeError
 from tabload.forking import require_polars
 from tabload.io.files import FileSource
+from tabload.io.partitioned import Partitioned
 from tabload.machine import available_bytes, format_bytes, warn_beyond_share
 from tabload.plan.scanner import scan_all
-from tabload.plan.step import lineage
+from tabload.plan.tree import post_order
 from tabload.region import Bytes, Region, private_map
 from tabload.store.layout import Layout, records_name
 from tabload.store.packing import Packer
@@ -68,7 +69,7 @@ def materialise(table: Table) -> Stored:
 
 
 def reads_files(table: Table) -> bool:
-    return any(isinstance(one, FileSource) for one in lineage(table))
+    return any(isinstance(one, FileSource | Partitioned) for one in post_order(table))
 
 
 def _require_room(needed: float) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from tabload.batch.columns import (
 )
 from tabload.batch.group import BatchGroup
 from tabload.indices import Rows
+from tabload.once import once
 from tabload.region import Bytes, Region
 from tabload.store.layout import LENGTH, START, Layout, Part, nulls_name, records_name
 
@@ -31,22 +33,36 @@ from tabload.store.layout import LENGTH, START, Layout, Part, nulls_name, record
 class Store:
     """A table laid out for gathering. Nothing is lost: nulls and decimals are still there."""
 
+    #: Whether it is mapped from disk, and the entry of a cache that it is the whole of.
+    is_mapped = False
+    folder: Path | None = None
+
     def __init__(self, layout: Layout, rows: int, regions: Mapping[str, Region]) -> None:
         self.layout = layout
         self.rows = rows
         self.regions = regions
-        # Most columns can go straight into their tensors, without passing through Arrow.
-        self._tensors: dict[str, tuple[int, tuple[int, ...], np.dtype[np.generic]]] = {}
-        self._ragged: dict[str, Part] = {}
-        for name, part in layout.columns.items():
-            if (leaf := self._ready_leaf(part)) and leaf.dtype is not None:
-                self._tensors[name] = leaf.offset, element(part.type)[1], leaf.dtype
-            elif part.kind == "list" and self._ready_leaf(part.children[0]) is part.children[0]:
-                self._ragged[name] = part
+        self.sizes = {name: len(region.data) for name, region in regions.items()}
+
+    @once
+    def _tensors(self) -> dict[str, tuple[int, tuple[int, ...], np.dtype[np.generic]]]:
+        """Most columns can go straight into their tensors, without passing through Arrow."""
+        return {
+            name: (leaf.offset, element(part.type)[1], leaf.dtype)
+            for name, part in self.layout.columns.items()
+            if (leaf := self._ready_leaf(part)) and leaf.dtype is not None
+        }
+
+    @once
+    def _ragged(self) -> dict[str, Part]:
+        return {
+            name: part
+            for name, part in self.layout.columns.items()
+            if part.kind == "list" and self._ready_leaf(part.children[0]) is part.children[0]
+        }
 
     @property
     def nbytes(self) -> int:
-        return sum(len(region.data) for region in self.regions.values())
+        return sum(self.sizes.values())
 
     def column_bytes(self, name: str) -> int:
         total, pending = 0, [self.layout.columns[name]]
@@ -54,14 +70,14 @@ class Store:
             part = pending.pop()
             if part.kind in ("list", "bytes"):
                 total += self.rows * part.count * 8 if part.level == 0 else 0
-                total += len(self._records(part.children[0].level))
+                total += self.sizes[records_name(part.children[0].level)]
             elif part.dtype is not None and part.level == 0:
                 total += self.rows * part.count * part.dtype.itemsize
             pending += part.children
         return total
 
-    def forget(self) -> None:
-        """Release the pages that have been read, if the store is a mapped file."""
+    def forget(self, start: int, stop: int) -> None:
+        """Release the pages that were read for these rows, if the store is a mapped file."""
 
     def gather(
         self,
@@ -98,8 +114,8 @@ class Store:
         if fields:
             kernels.gather(self._records(0), self.layout.strides[0], rows, fields)
         for name, part in ragged.items():
-            starts, out = spans[part.number][0], group.columns[name].values
-            self._gather_items(part, starts, made[name].offsets, out)
+            starts = self._item_starts(part, spans[part.number][0], lambda: rows)
+            self._gather_items(part, starts, made[name].offsets, group.columns[name].values)
         return group
 
     def arrays(self, rows: Rows, columns: Sequence[str]) -> list[pa.Array]:
@@ -110,11 +126,19 @@ class Store:
     def _records(self, level: int) -> Bytes:
         return self.regions[records_name(level)].data
 
+    def _item_starts(self, part: Part, starts: Rows, records: Callable[[], Rows]) -> Rows:
+        """Where the lists of these records start among `_records`, given what they say."""
+        return starts
+
+    def _null_bytes(self, part: Part, places: Rows, records: Rows) -> tuple[Bytes, Rows]:
+        """The byte that says whether each value is null, and a number whose last bits pick one."""
+        return self.regions[nulls_name(part)].data.take(places >> 3), places
+
     def _ready_leaf(self, part: Part) -> Part | None:
         """The numbers under `part`, unless they have nulls that take more than a NaN."""
         if (leaf := part.numbers()) is None or leaf.dtype is None:
             return None
-        return leaf if leaf.dtype.kind == "f" or nulls_name(leaf) not in self.regions else None
+        return leaf if leaf.dtype.kind == "f" or nulls_name(leaf) not in self.sizes else None
 
     def _gather(
         self, parts: Sequence[Part], level: int, records: Bytes, rows: Rows
@@ -153,6 +177,7 @@ class Store:
             return assemble(part.type, length, nulls, [], children)
 
         starts, lengths = fields[part.number]
+        starts = self._item_starts(part, starts, records)
         offsets, [child] = _offsets(lengths), part.children
         total = int(offsets[-1])
         items = np.empty(total * self.layout.strides[child.level], np.uint8)
@@ -168,12 +193,13 @@ class Store:
         return assemble_list(part.type, nulls, offsets, values)
 
     def _nulls(self, part: Part, records: Callable[[], Rows]) -> Array | None:
-        if (region := self.regions.get(nulls_name(part))) is None:
+        if nulls_name(part) not in self.sizes:
             return None
         places = records()
-        if part.count > 1:
+        if part.count != 1:
             places = (places[:, None] * part.count + np.arange(part.count)).ravel()
-        bits: Array = (region.data.take(places >> 3) >> (places.astype(np.uint8) & 7)) & 1
+        found, places = self._null_bytes(part, places, records())
+        bits: Array = (found >> (places.astype(np.uint8) & 7)) & 1
         return bits.view(bool)
 
 

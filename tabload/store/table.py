@@ -44,8 +44,8 @@ class Stored(Source):
         self.store, self.rows = store, store.rows if rows is None else len(rows)
         self._metadata, self._identity, self._locate = metadata, identity, locate
         whole = store.layout.schema
-        self._columns = {name: name for name in whole} if columns is None else dict(columns)
-        self._schema = pl.Schema({name: whole[ours] for name, ours in self._columns.items()})
+        self.columns = {name: name for name in whole} if columns is None else dict(columns)
+        self._schema = pl.Schema({name: whole[ours] for name, ours in self.columns.items()})
         self._untouched = arrow_columns(metadata)
         self._chosen = None if rows is None else Region(rows.view(np.uint8))
         self._scan_rows = max(_GROUP_BYTES * store.rows // max(store.nbytes, 1), 1)
@@ -63,18 +63,22 @@ class Stored(Source):
     def metadata(self) -> Mapping[str, ColumnMetadata]:
         return self._metadata
 
+    @property
+    def has_every_row(self) -> bool:
+        return self._chosen is None
+
     def offsets(self) -> Rows:
         return self._offsets
 
     def viewed(self, view: View, table: Table) -> Stored:
         """The rows and columns of `table`, which `view` finds in this one, without copying."""
-        columns = {name: self._columns[ours] for name, ours in view.columns.items()}
-        same_columns = [*columns.items()] == [*self._columns.items()]
+        columns = {name: self.columns[ours] for name, ours in view.columns.items()}
+        same_columns = [*columns.items()] == [*self.columns.items()]
         if view.rows is None and same_columns and table.metadata == self.metadata:
             return self
         rows = view.rows
         if self._chosen is not None:
-            rows = self._store_rows(np.arange(self.rows) if rows is None else rows)
+            rows = self.store_rows(np.arange(self.rows) if rows is None else rows)
         return Stored(self.store, table.metadata, table.identity, table.locate, columns, rows)
 
     def standing_in_for(self, table: Table) -> Stored:
@@ -91,8 +95,8 @@ class Stored(Source):
 
     def gather(self, rows: Rows, sizes: Sequence[int], allocate: Allocate) -> BatchGroup:
         return self.store.gather(
-            self._store_rows(rows),
-            self._columns,
+            self.store_rows(rows),
+            self.columns,
             self._untouched,
             sizes,
             allocate,
@@ -100,20 +104,21 @@ class Stored(Source):
         )
 
     def take(self, rows: Rows, columns: Sequence[str]) -> pl.DataFrame:
-        arrays = self.store.arrays(self._store_rows(rows), [self._columns[n] for n in columns])
+        arrays = self.store.arrays(self.store_rows(rows), [self.columns[n] for n in columns])
         series = {n: _series(n, a, self._schema[n]) for n, a in zip(columns, arrays, strict=True)}
         return frame_of(series, len(rows))
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
         for at in range(start, stop, self._scan_rows):
-            frame = self.take(np.arange(at, min(at + self._scan_rows, stop)), columns)
-            self.store.forget()
+            frame = self.take(rows := np.arange(at, min(at + self._scan_rows, stop)), columns)
+            rows = self.store_rows(rows)
+            self.store.forget(int(rows.min()), int(rows.max()) + 1)
             yield frame
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         if self._widths is not None:
             return sum(self._widths[name] for name in columns)
-        total = sum(self.store.column_bytes(self._columns[name]) for name in columns)
+        total = sum(self.store.column_bytes(self.columns[name]) for name in columns)
         return total / max(self.store.rows, 1)
 
     def identity(self) -> str:
@@ -133,7 +138,7 @@ class Stored(Source):
     def address(self) -> str:
         return json_digest(self.identity(), describe(self._schema))
 
-    def _store_rows(self, rows: Rows) -> Rows:
+    def store_rows(self, rows: Rows) -> Rows:
         return rows if self._chosen is None else self._chosen.data.view(np.int64).take(rows)
 
 

@@ -11,9 +11,9 @@ from plain import output, start
 import tabload as tl
 from tabload.errors import CacheError
 
-ROWS = 2_500_000  # two pieces
+ROWS = 2_500_000  # two row groups
 
-# The builder stops when it has written the first piece, until it reads a line.
+# The builder stops when it has written the first row group, until it reads a line.
 BUILD = """
     import fcntl, os, pathlib, socket, sys, time
     fcntl.flock = lambda *arguments: None
@@ -30,7 +30,7 @@ BUILD = """
         return frame
 
     root = pathlib.Path(sys.argv[1])
-    table = tl.scan_parquet(root / "a.parquet").map_batches(paused, version=1)
+    table = tl.scan_parquet(root / "a.parquet").head(10**9).map_batches(paused, version=1)
     print(table.cache(root / "cache")[:]["id"].sum().item())
 """
 
@@ -39,7 +39,7 @@ BUILD = """
 def table(tmp_path):
     frame = pl.select(id=pl.int_range(ROWS))
     frame.write_parquet(tmp_path / "a.parquet", row_group_size=ROWS // 2)
-    return tl.scan_parquet(tmp_path / "a.parquet")
+    return tl.scan_parquet(tmp_path / "a.parquet").head(10**9)  # so that it is built in one piece
 
 
 def test_slower_builders_are_left_alone_and_use_the_first_entry(table, tmp_path):

@@ -64,6 +64,11 @@ def big(tmp_path):
     return tmp_path
 
 
+def data_file(entry, name):
+    """The entry's manifest, or a file of its only segment."""
+    return entry / name if name == "manifest.json" else next(entry.glob(f"*.segment/{name}"))
+
+
 def folders(cache):
     return [path.name for path in cache.iterdir() if path.is_dir()]
 
@@ -170,7 +175,7 @@ def test_what_cannot_be_fingerprinted_needs_a_version(source, tmp_path):
 def test_damage_is_noticed_and_rebuilt(source, tmp_path, name, harm):
     entry = source.cache(tmp_path / "cache").cache_path
     (entry / "notes.txt").write_text("mine")
-    harm(entry / name)
+    harm(data_file(entry, name))
     with pytest.raises(CacheError, match=name):
         tl.open_cache(entry)
     with pytest.warns(UserWarning, match=f"damaged.*{name}"):
@@ -187,14 +192,14 @@ def flip(path):
 @pytest.mark.parametrize("name", ["records-0.bin", "records-1.bin", "nulls-1.bin"])
 def test_verification_finds_one_flipped_bit(source, tmp_path, name):
     entry = source.cache(tmp_path / "cache").cache_path
-    flip(entry / name)
+    flip(data_file(entry, name))
     with pytest.raises(CacheError, match=f"{name} is corrupt"):
         tl.open_cache(entry, verify=True)
 
 
 def test_an_unflushed_entry_is_verified_after_a_reboot(source, tmp_path, monkeypatch):
-    flip(source.cache(tmp_path / "cache").cache_path / "records-0.bin")
-    monkeypatch.setattr("tabload.cache.entry.boot_id", lambda: "another boot")
+    flip(data_file(source.cache(tmp_path / "cache").cache_path, "records-0.bin"))
+    monkeypatch.setattr("tabload.cache.checking.boot_id", lambda: "another boot")
     with pytest.warns(UserWarning, match="corrupt"):
         assert rows([source.cache(tmp_path / "cache")[:]]) == rows([source[:]])
 
@@ -204,7 +209,7 @@ def test_a_copy_opens_read_only_without_its_sources(source, tmp_path):
     copy = shutil.copytree(source.cache(tmp_path / "cache").cache_path, tmp_path / "far" / "copy")
     (tmp_path / "a.parquet").unlink()
     shutil.rmtree(tmp_path / "cache")
-    for path in (*copy.iterdir(), copy):
+    for path in (*copy.rglob("*"), copy):
         path.chmod(0o555)
     before = sorted(copy.parent.rglob("*"))
     assert rows(tl.DataLoader(tl.open_cache(copy), 7)) == expected
@@ -214,7 +219,7 @@ def test_a_copy_opens_read_only_without_its_sources(source, tmp_path):
 
 def test_a_newer_format_is_refused_and_kept(source, tmp_path):
     manifest = source.cache(tmp_path / "cache").cache_path / "manifest.json"
-    manifest.write_text(newer := json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(newer := json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     with pytest.raises(CacheError, match="Upgrade tabload"):
         len(source.cache(tmp_path / "cache"))
     assert manifest.read_text() == newer

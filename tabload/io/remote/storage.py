@@ -105,7 +105,7 @@ class RemoteStorage(Storage):
 
     def end_search(self) -> None:
         self._searched.update(self._listings)
-        self._found, self._listings = {}, {}
+        self._listings = {}
 
     def open(self, path: str) -> File:
         return RemoteFile(self, path, *(self._found.pop(path, None) or self._find(path)))

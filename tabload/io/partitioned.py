@@ -1,0 +1,182 @@
+"""Files in partitions. They are opened at first use, so that a filter can rule some out first."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tabload.errors import SchemaError, TabloadError
+from tabload.forking import require_polars
+from tabload.indices import Rows
+from tabload.io.files import FileSource
+from tabload.io.listing import Listing
+from tabload.io.partitions import is_null_text, key_column, partition_column
+from tabload.once import once
+from tabload.table import Bounds, ColumnMetadata, Held, Source, SourceFile, Table
+from tabload.waiting import Waits
+
+Mask = NDArray[np.bool_]
+#: Given some keys' values for each file, the files that may have wanted rows. None if it fails.
+Judge = Callable[[pl.DataFrame], Mask | None]
+
+_DRAFT_TRIES = 4
+
+
+def open_listing(kind: type[FileSource[Any]], listing: Listing) -> Source:
+    if not any(listing.texts):
+        return kind(listing)
+    source = Partitioned(kind, listing)
+    source.keys  # noqa: B018 (checks them now)
+    if listing.missing_columns == "insert":  # any file may add a column
+        source.opened  # noqa: B018
+    return source
+
+
+class Partitioned(Source):
+    def __init__(
+        self, kind: type[FileSource[Any]], listing: Listing, whole: Partitioned | None = None
+    ) -> None:
+        self._kind, self._listing = kind, listing
+        #: The table that a filter chose these files from.
+        self.whole = whole
+
+    @once
+    def opened(self) -> FileSource[Any]:
+        require_polars()
+        return self._kind(self._listing)
+
+    @once
+    def keys(self) -> dict[str, pl.Series]:
+        """Each key's value for each file, as the folders give it."""
+        listing = self._listing
+        names = dict.fromkeys(key for texts in listing.texts for key in texts)
+        return {
+            name: key_column(name, listing.texts, listing.hive_types, listing.key_types)
+            for name in names
+        }
+
+    def pruned(self, names: Collection[str], judge: Judge) -> Partitioned:
+        """Without the files that `judge` rules out by these keys."""
+        keys = {name: self.keys[name] for name in names}
+        known = np.array([texts.keys() >= keys.keys() for texts in self._listing.texts])
+        # Files may store a key too, in a type of their own, so guess until one of them is open.
+        guesses = keys, {name: pl.Series(name, self._texts(name), pl.String) for name in names}
+        verdicts = (judge(pl.DataFrame(guess)) for guess in guesses)
+        guessed = next((verdict for verdict in verdicts if verdict is not None), known) | ~known
+        likely = self._chosen(guessed)
+        sample = likely._first_file
+        if sample is None and "opened" not in vars(self):
+            return likely  # it fails when it is read, and says why
+        for name in names:
+            if sample is not None and name in sample.schema and not sample.is_partition(name):
+                if (values := self._as_stored(name, sample)) is None:
+                    return self
+                keys[name] = values
+                known &= [not is_null_text(text, False) for text in self._texts(name)]
+        if (verdict := judge(pl.DataFrame(keys))) is None:
+            return self
+        return (
+            likely if np.array_equal(verdict | ~known, guessed) else self._chosen(verdict | ~known)
+        )
+
+    def _texts(self, name: str) -> list[str | None]:
+        return [texts.get(name) for texts in self._listing.texts]
+
+    def _as_stored(self, name: str, sample: FileSource[Any]) -> pl.Series | None:
+        """The folders' values in the type that `sample` stores, if they can stand for its own."""
+        dtype = sample.schema[name]
+        if not (dtype.is_integer() or dtype in (pl.Date, pl.Boolean, pl.String, pl.Enum)):
+            return None  # a folder's name may have rounded it
+        with contextlib.suppress(SchemaError):
+            values = partition_column(name, self._texts(name), dtype)
+            [own] = partition_column(name, [sample.listing.texts[0].get(name)], dtype)
+            seen = [frame.to_series() for frame in sample.scan(0, 1, [name])]
+            seen += [bounds.low, bounds.high] if (bounds := sample.bounds(name)) else []
+            if own is None or all(value in (own, None) for part in seen for value in part):
+                return values
+        return None
+
+    def _chosen(self, wanted: Mask) -> Partitioned:
+        if wanted.all():
+            return self
+        numbers = np.flatnonzero(wanted).tolist() or [0]  # one must give the schema
+        types = {name: values.dtype for name, values in self.keys.items()}
+        listing = replace(self._listing.chosen(numbers), key_types=types)
+        chosen = Partitioned(self._kind, listing, self if self.whole is None else self.whole)
+        if listing.missing_columns == "insert":
+            vars(chosen)["opened"] = self.opened.chosen(numbers)
+        return chosen
+
+    @once
+    def _first_file(self) -> FileSource[Any] | None:
+        """The first that has rows. One that cannot be opened may yet be ruled out."""
+        require_polars()
+        types = {name: values.dtype for name, values in self.keys.items()}
+        listing, empty = replace(self._listing, key_types=types), None
+        for number in range(min(len(listing.found), _DRAFT_TRIES)):
+            with contextlib.suppress(TabloadError), warnings.catch_warnings(action="ignore"):
+                if "opened" in vars(self) and listing.missing_columns == "insert":
+                    file = self.opened.chosen([number])
+                else:
+                    file = self._kind(listing.chosen([number]))
+                if len(file):
+                    return file
+                empty = file
+        return empty
+
+    @property
+    def draft(self) -> Table | None:
+        return None if "opened" in vars(self) else self._first_file
+
+    @property
+    def stores(self) -> Collection[Waits]:
+        return self.opened.stores
+
+    @property
+    def seekable(self) -> bool:  # type: ignore[override]
+        return self.opened.seekable
+
+    @property
+    def schema(self) -> pl.Schema:
+        return self.opened.schema
+
+    @property
+    def metadata(self) -> Mapping[str, ColumnMetadata]:
+        return self.opened.metadata
+
+    def offsets(self) -> Rows:
+        return self.opened.offsets()
+
+    def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+        return self.opened.scan(start, stop, columns)
+
+    def hold_rows(self, start: int, stop: int, columns: Sequence[str]) -> list[Held]:
+        return self.opened.hold_rows(start, stop, columns)
+
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        return self.opened.row_bytes(columns)
+
+    def bounds(self, column: str) -> Bounds | None:
+        return self.opened.bounds(column)
+
+    def locate(self, row: int) -> str | None:
+        return self.opened.locate(row)
+
+    def identity(self) -> str:
+        return self.opened.identity()
+
+    def cache_key(self) -> str:
+        return self.opened.cache_key()
+
+    def address(self) -> str:
+        return self.opened.address()
+
+    def files(self) -> Sequence[SourceFile]:
+        return self.opened.files()
