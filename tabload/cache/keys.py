@@ -7,6 +7,7 @@ from tabload.errors import CacheError
 from tabload.hashing import digest
 from tabload.io import LazySource
 from tabload.plan.map_batches import MapBatches
+from tabload.plan.pushdown import PrunedFilter
 from tabload.plan.step import Step
 from tabload.plan.terms import Term
 from tabload.table import Source
@@ -27,7 +28,8 @@ def step_key(step: Step, versioned: bool) -> str:
     """If the cache is `versioned`, a function that cannot be fingerprinted counts by its code."""
     if isinstance(step, MapBatches) and step.version is not None:
         return digest(step.tag, repr(step.version)).hex()
-    return _key((step.tag, *map(_plain, step.arguments())), versioned)
+    arguments = [step.open_conditions] if isinstance(step, PrunedFilter) else step.arguments()
+    return _key((step.tag, *map(_plain, arguments)), versioned)
 
 
 def _key(value: object, versioned: bool) -> str:

@@ -46,7 +46,9 @@ class Segment:
     def __post_init__(self) -> None:
         keys = [piece.key for piece in self.pieces]
         #: It begins with a digest of the first piece, by which another entry can look it up.
-        self.key = head(self.branch, keys[:1]) + digest(self.branch.key, *keys, size=8).hex()
+        self.key = (
+            head(self.branch, keys[:1]) + digest(len(keys), self.branch.key, *keys, size=8).hex()
+        )
         self.nbytes = sum(piece.nbytes for piece in self.pieces)
 
 

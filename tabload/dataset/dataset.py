@@ -33,7 +33,7 @@ from tabload.table import Table
 class TableDataset(Dataset[Batch]):
     """A lazy table. Each step returns a new one, and means what it means in polars.
 
-    Make one with `scan_parquet`, `scan_ipc`, `from_arrow`, `from_polars` or `open_cache`.
+    Make one with `scan_parquet`, `scan_ipc`, `scan_delta`, `from_arrow`, `from_polars` or `open_cache`.
     """
 
     def __init__(self, table: Table) -> None:

@@ -356,7 +356,9 @@ class FileSource(Source, Generic[F]):
         return json_digest(type(self).__name__, states, self._texts, *self._corrections, *types)
 
     def address(self) -> str:
-        return self._address
+        # A filter's choice of partitions counts here, and not in the filter's own key.
+        partitions = sorted({json_digest(texts) for texts in self._texts if texts})
+        return json_digest(self._address, partitions) if partitions else self._address
 
     def files(self) -> Sequence[SourceFile]:
         if not all(footer.file.version.tag for footer in self.footers):

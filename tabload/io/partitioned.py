@@ -62,8 +62,8 @@ class Partitioned(Source):
             for name in names
         }
 
-    def pruned(self, names: Collection[str], judge: Judge) -> Partitioned:
-        """Without the files that `judge` rules out by these keys."""
+    def pruned(self, names: Collection[str], judge: Judge) -> tuple[Partitioned, bool]:
+        """Without the files that `judge` rules out by these keys, and if it passed the rest."""
         keys = {name: self.keys[name] for name in names}
         known = np.array([texts.keys() >= keys.keys() for texts in self._listing.texts])
         # Files may store a key too, in a type of their own, so guess until one of them is open.
@@ -73,18 +73,18 @@ class Partitioned(Source):
         likely = self._chosen(guessed)
         sample = likely._first_file
         if sample is None and "opened" not in vars(self):
-            return likely  # it fails when it is read, and says why
+            return likely, False  # it fails when it is read, and says why
         for name in names:
             if sample is not None and name in sample.schema and not sample.is_partition(name):
                 if (values := self._as_stored(name, sample)) is None:
-                    return self
+                    return self, False
                 keys[name] = values
                 known &= [not is_null_text(text, False) for text in self._texts(name)]
         if (verdict := judge(pl.DataFrame(keys))) is None:
-            return self
-        return (
-            likely if np.array_equal(verdict | ~known, guessed) else self._chosen(verdict | ~known)
-        )
+            return self, False
+        wanted = verdict | ~known
+        chosen = likely if np.array_equal(wanted, guessed) else self._chosen(wanted)
+        return chosen, bool(known.all() and wanted.any())
 
     def _texts(self, name: str) -> list[str | None]:
         return [texts.get(name) for texts in self._listing.texts]

@@ -16,7 +16,7 @@ from tabload.table import Table
 def possible_groups(table: Table, predicates: Sequence[pl.Expr], count: int) -> NDArray[np.bool_]:
     """False for each of the `count` row groups in which no row can satisfy every predicate."""
     possible = np.ones(count, bool)
-    for condition in conjuncts(predicates):
+    for condition in _implied(predicates):
         # The scan will report a failure, and name the file.
         with contextlib.suppress(pl.exceptions.PolarsError):
             for verdict in _verdicts(table, condition):
@@ -25,14 +25,21 @@ def possible_groups(table: Table, predicates: Sequence[pl.Expr], count: int) -> 
 
 
 def conjuncts(predicates: Sequence[pl.Expr]) -> Iterator[pl.Expr]:
-    """Conditions that a row must meet if it satisfies every predicate."""
+    """Conditions that a row meets just if it satisfies every predicate."""
     pending = list(predicates)
     while pending:
         predicate = pending.pop()
         inputs = predicate.meta.pop()[::-1]
         if len(inputs) == 2 and predicate.meta.eq(inputs[0] & inputs[1]):
             pending += inputs
-            continue
+        else:
+            yield predicate
+
+
+def _implied(predicates: Sequence[pl.Expr]) -> Iterator[pl.Expr]:
+    """The conjuncts, and each end of an `is_between`."""
+    for predicate in conjuncts(predicates):
+        inputs = predicate.meta.pop()[::-1]
         if len(inputs) == 3 and any(
             predicate.meta.eq(inputs[0].is_between(inputs[1], inputs[2], closed))
             for closed in ("both", "left", "right", "none")

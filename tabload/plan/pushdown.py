@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import polars as pl
@@ -23,25 +24,38 @@ from tabload.table import Table
 _NOT_BY_KEYS_ALONE = {*NEEDS_SCHEMA, "AnonymousFunction"}
 
 
+@dataclass(eq=False, repr=False)
+class PrunedFilter(Filter):
+    """Every file that is left meets some of its conditions, so those are no part of a cache's key.
+
+    That lets a window of days slide without a rebuild of the days that stay in it.
+    """
+
+    open_conditions: tuple[pl.Expr, ...]
+
+
 def filtered(table: Table, predicates: tuple[pl.Expr, ...]) -> Filter:
     """`table.filter(predicates)`, over only the files whose partitions may have such rows."""
     if table.has_static_schema and any(isinstance(t, Partitioned) for t in post_order(table)):
-        conditions = [
-            condition
-            for condition in conjuncts(predicates)
-            if not operations(condition).may_include(_NOT_BY_KEYS_ALONE)
-        ]
+        every = list(conjuncts(predicates))
+        conditions = [c for c in every if not operations(c).may_include(_NOT_BY_KEYS_ALONE)]
         names = {name: name for condition in conditions for name in condition.meta.root_names()}
-        if (pruned := _pruned(table, conditions, names)) is not table:
-            step = Filter(pruned, predicates)
+        pruned, met = _pruned(table, conditions, names)
+        if met or pruned is not table:
+            step = PrunedFilter(pruned, predicates, tuple(c for c in every if id(c) not in met))
             # A predicate such as `x > x.mean()` must see the other files too.
             if checked(step).is_row_wise:
                 return step
     return Filter(table, predicates)
 
 
-def _pruned(table: Table, conditions: Sequence[pl.Expr], names: Mapping[str, str]) -> Table:
-    """`names` has each column that the conditions read, and what `table` calls it."""
+def _pruned(
+    table: Table, conditions: Sequence[pl.Expr], names: Mapping[str, str]
+) -> tuple[Table, set[int]]:
+    """The table with fewer files, and the ids of the conditions that all of its rows then meet.
+
+    `names` has each column that the conditions read, and what `table` calls it.
+    """
     steps: list[Step] = []
     for bottom in lineage(table):
         if not isinstance(bottom, Step):
@@ -50,36 +64,39 @@ def _pruned(table: Table, conditions: Sequence[pl.Expr], names: Mapping[str, str
         inputs = {n: step.input_column(ours) for n, ours in names.items() if ours in step.schema}
         names = {name: ours for name, ours in inputs.items() if ours is not None}
         if not (names and step.is_row_wise):
-            return table
+            return table, set()
         steps.append(bottom)
-    pruned = bottom
+    pruned, met = bottom, set[int]()
     if isinstance(bottom, Concat):
-        parents = tuple(_pruned(parent, conditions, names) for parent in bottom.parents)
-        if parents != bottom.parents:
-            pruned = _if_types_hold(bottom, Concat(parents), names)
+        parents, meets = zip(*(_pruned(p, conditions, names) for p in bottom.parents), strict=True)
+        if _agree_in_types(parents, names.values()):
+            pruned = bottom if parents == bottom.parents else Concat(parents)
+            met = set.intersection(*meets)
     elif isinstance(bottom, Partitioned):
-        pruned = _pruned_files(bottom, conditions, names)
+        pruned, met = _pruned_files(bottom, conditions, names)
     if pruned is bottom:
-        return table
+        return table, met
     for step in reversed(steps):
         pruned = step.with_parents([pruned])
-    return pruned
+    return pruned, met
 
 
-def _if_types_hold(whole: Concat, pruned: Concat, names: Mapping[str, str]) -> Concat:
+def _agree_in_types(tables: Sequence[Table], columns: Collection[str]) -> bool:
     """A condition may say something else of a value once that has been widened."""
-    schemas = [checked(parent).schema for parent in pruned.parents]
-    types = {(name, schema.get(name)) for schema in schemas for name in names.values()}
-    return pruned if len(types) == len(set(names.values())) else whole
+    schemas = [checked(table).schema for table in tables]
+    return all(schema.get(name) == schemas[0].get(name) for schema in schemas for name in columns)
 
 
 def _pruned_files(
     source: Partitioned, conditions: Sequence[pl.Expr], names: Mapping[str, str]
-) -> Partitioned:
+) -> tuple[Partitioned, set[int]]:
     keys = {name: key for name, key in names.items() if key in source.keys}
     usable = [c for c in conditions if keys.keys() >= set(c.meta.root_names()) != set()]
     keys = {name: keys[name] for condition in usable for name in condition.meta.root_names()}
-    return source.pruned(set(keys.values()), partial(_judge, usable, keys)) if keys else source
+    if not keys:
+        return source, set()
+    pruned, all_pass = source.pruned(set(keys.values()), partial(_judge, usable, keys))
+    return pruned, set(map(id, usable if all_pass else ()))
 
 
 def _judge(

@@ -249,11 +249,8 @@ def test_a_tokenizer_keeps_its_key_and_its_settings(table, tmp_path):
 
 def test_a_function_with_a_version_leaves_no_input_in_the_entry(table, tmp_path):
     dataset = table.map_batches(lambda frame: frame.select("id"), version=1).cache(tmp_path / "c")
-    names = {path.name for path in dataset.cache_path.iterdir()}
-    assert {path.name for path in entry.rglob("*.*") if path.is_file()} == {
-        "manifest.json",
-        "records-0.bin",
-    }
+    names = {path.name for path in dataset.cache_path.rglob("*") if path.is_file()}
+    assert names - {"flushed"} == {"manifest.json", "records-0.bin"}
 
 
 def test_a_function_that_cannot_be_checked_warns(table, set_to, tmp_path):

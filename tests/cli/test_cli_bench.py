@@ -82,7 +82,7 @@ def test_a_mode_that_fails_fails_the_command(cli, messy, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("tabload.cache.contents.write_rows", full)
+    monkeypatch.setattr("tabload.cache.writer._write_all", full)
     run = cli("bench", messy, "--columns", "id", *QUICK)
     assert (run.status, run.err) == (1, "tabload: error: tabload, cached on disk failed\n")
     assert "No space left" in run.out

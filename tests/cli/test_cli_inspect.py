@@ -31,7 +31,7 @@ def test_it_counts_files_groups_and_nulls(cli, messy):
 
 def test_the_cache_size_is_that_of_a_real_cache(cli, messy, tmp_path):
     entry = tl.scan_parquet(messy).cache(tmp_path / "cache").cache_path
-    size = sum(path.stat().st_size for path in entry.glob("*.bin"))
+    size = sum(path.stat().st_size for path in entry.rglob("*.bin"))
     assert cli("inspect", messy, "--json").json["cache_bytes"] == pytest.approx(size, rel=0.01)
 
 
