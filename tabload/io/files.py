@@ -25,7 +25,7 @@ from tabload.io.file_versions import check_unchanged, sample_digest
 from tabload.io.footer import FileSchema, Footer
 from tabload.io.frame import describe
 from tabload.io.listing import Listing, list_files
-from tabload.io.partitions import is_null_text, key_column, warn_of_null_words
+from tabload.io.partitions import is_null_text, warn_of_null_words
 from tabload.io.paths import Found, Paths
 from tabload.io.sizes import split_frame, split_table
 from tabload.io.threads import parallel_map
@@ -50,7 +50,6 @@ class FileSource(Source, Generic[F]):
         """`options` are those of `list_files`."""
         listing = source if isinstance(source, Listing) else list_files(source, **options)
         self.listing, found, hive_types = listing, listing.found, listing.hive_types
-        insert = listing.missing_columns == "insert"
         #: Added to the cache key where tabload once read such files wrongly, so that only those
         #: caches are rebuilt.
         self._corrections = [] if hive_types is None else [f"hive_schema {hive_types}"]
@@ -65,7 +64,7 @@ class FileSource(Source, Generic[F]):
         self._waits = {storage.waits for storage in storages if not storage.local}
         self._texts = listing.texts
 
-        self._columns = FileColumns(self.footers, self._texts, self._has_values, insert=insert)
+        self._columns = self._find_columns()
         self._partitions = {
             key: self._partition(key)
             for key in self._columns.partition_keys
@@ -83,6 +82,10 @@ class FileSource(Source, Generic[F]):
         ):
             self._corrections.append("permuted tensors")
         self._count_rows()
+
+    def _find_columns(self) -> FileColumns:
+        insert = self.listing.missing_columns == "insert"
+        return FileColumns(self.footers, self._texts, self._has_values, insert=insert)
 
     def _count_rows(self) -> None:
         self._starts = np.cumsum([0, *(footer.rows for footer in self.footers)])
@@ -151,9 +154,8 @@ class FileSource(Source, Generic[F]):
             return True  # the error comes again if the column is read
 
     def _partition(self, key: str) -> pl.Series:
-        listing = self.listing
-        column = key_column(key, listing.texts, listing.hive_types, listing.key_types)
-        if listing.hive_types is None:
+        column = self.listing.key_column(key)
+        if self.listing.hive_types is None:
             warn_of_null_words(column)
         return column
 

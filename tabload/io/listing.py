@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import polars as pl
 
-from tabload.io.partitions import Texts, partition_texts, partition_types
+from tabload.io.partitions import Texts, key_column, partition_texts, partition_types
 from tabload.io.paths import Found, Paths, find_files
 
 
@@ -22,9 +22,13 @@ class Listing:
     #: The types that keys have in a larger listing, of which this is a part.
     key_types: Mapping[str, pl.DataType] = field(default_factory=dict)
 
-    def chosen(self, numbers: Sequence[int]) -> Listing:
+    def chosen(self, numbers: Sequence[int]) -> Self:
         found, texts = [self.found[i] for i in numbers], [self.texts[i] for i in numbers]
         return replace(self, found=found, texts=texts)
+
+    def key_column(self, name: str) -> pl.Series:
+        """One partition key's value for each file."""
+        return key_column(name, self.texts, self.hive_types, self.key_types)
 
 
 def list_files(

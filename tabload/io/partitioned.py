@@ -17,7 +17,7 @@ from tabload.forking import require_polars
 from tabload.indices import Rows
 from tabload.io.files import FileSource
 from tabload.io.listing import Listing
-from tabload.io.partitions import is_null_text, key_column, partition_column
+from tabload.io.partitions import is_null_text, partition_column
 from tabload.once import once
 from tabload.table import Bounds, ColumnMetadata, Held, Source, SourceFile, Table
 from tabload.waiting import Waits
@@ -57,10 +57,7 @@ class Partitioned(Source):
         """Each key's value for each file, as the folders give it."""
         listing = self._listing
         names = dict.fromkeys(key for texts in listing.texts for key in texts)
-        return {
-            name: key_column(name, listing.texts, listing.hive_types, listing.key_types)
-            for name in names
-        }
+        return {name: listing.key_column(name) for name in names}
 
     def pruned(self, names: Collection[str], judge: Judge) -> tuple[Partitioned, bool]:
         """Without the files that `judge` rules out by these keys, and if it passed the rest."""
