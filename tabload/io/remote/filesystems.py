@@ -32,6 +32,7 @@ class ArrowStorage(RemoteStorage):
     ) -> None:
         super().__init__(limits, secrets)
         self._fs, self.prefix, self.name = filesystem, prefix, filesystem.type_name
+        self.region: str | None = getattr(filesystem, "region", None)
         if filesystem.type_name == "s3":
             options = filesystem.__reduce__()[1][0]
             self.name += f" {redact(options.get('endpoint_override') or '')}"

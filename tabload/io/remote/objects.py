@@ -53,6 +53,13 @@ class ObjectStorage(RemoteStorage):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_client"}
 
+    def settings(self) -> dict[str, Any]:
+        """Its options and present keys, with which another library can make the same client."""
+        keys = self._credentials() if self._credentials else {}
+        return {
+            name: value for name, value in {**self._options, **keys}.items() if name != "expires_at"
+        }
+
     @once
     def _client(self) -> Any:
         from obstore import store  # here, since local files do not need it

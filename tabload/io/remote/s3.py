@@ -61,7 +61,7 @@ def connect_to_s3(
     scheme: str, bucket: str, given: Mapping[str, Any], limits: Limits
 ) -> RemoteStorage | None:
     """None if an option is one that only s3fs knows."""
-    if (options := _in_polars_names(scheme, given)) is None:
+    if (options := in_polars_names(scheme, given)) is None:
         return None
     endpoint = options.pop("endpoint", None) or _variable("ENDPOINT_URL_S3", "ENDPOINT_URL")
     fallback = options.pop("default_region", None) or _variable("REGION", "DEFAULT_REGION")
@@ -89,7 +89,7 @@ def connect_to_s3(
     return ObjectStorage(f"{scheme}://{bucket}", name, options, limits, credentials)
 
 
-def _in_polars_names(scheme: str, given: Mapping[str, Any]) -> dict[str, Any] | None:
+def in_polars_names(scheme: str, given: Mapping[str, Any]) -> dict[str, Any] | None:
     client = given.get("client_kwargs") or {}
     options, needs_s3fs = dict[str, Any](), False
     for key, value in {**given, **client}.items():
