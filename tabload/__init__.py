@@ -9,6 +9,7 @@ from tabload.dataset import (
     from_arrow,
     from_polars,
     open_cache,
+    scan_delta,
     scan_ipc,
     scan_parquet,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "from_polars",
     "get_worker_info",
     "open_cache",
+    "scan_delta",
     "scan_ipc",
     "scan_parquet",
     "stack",

@@ -6,6 +6,7 @@ from tabload.dataset.opening import (
     from_arrow,
     from_polars,
     open_cache,
+    scan_delta,
     scan_ipc,
     scan_parquet,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "from_arrow",
     "from_polars",
     "open_cache",
+    "scan_delta",
     "scan_ipc",
     "scan_parquet",
 ]

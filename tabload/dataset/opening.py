@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from tabload.dataset.dataset import TableDataset
 from tabload.errors import CacheError
 from tabload.forking import require_polars
 from tabload.io import FrameSource, IpcSource, LazySource, ParquetSource, Paths, arrow_source
+from tabload.io.delta import open_delta
 from tabload.io.listing import list_files
 from tabload.io.partitioned import open_listing
 from tabload.plan.concat import Concat
@@ -67,6 +69,22 @@ def scan_ipc(
         hive_schema=hive_schema,
     )
     return TableDataset(open_listing(IpcSource, files))
+
+
+def scan_delta(
+    source: str | os.PathLike[str],
+    *,
+    version: int | datetime | date | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> TableDataset:
+    """A snapshot of a Delta table, pinned at the call, and read like Parquet files.
+
+    `version` is a commit's number, or a time: a datetime, a date or ISO 8601 text, in UTC unless it
+    has a zone. Files come oldest first, and a `filter` on partition columns rules them out before
+    they are opened. Deletion vectors and column mapping are refused. Needs `tabload[delta]`.
+    """
+    require_polars()
+    return TableDataset(open_delta(source, version, storage_options))
 
 
 def from_arrow(data: Any) -> TableDataset:

@@ -197,7 +197,7 @@ def _refuse_enclosing_table(folders: Folders, root: str) -> None:
 
 def _refuse_table(folders: Folders, folder: str) -> None:
     if folders.has_folder(folder, "_delta_log"):
-        kind, remedy = "a Delta", "tl.from_polars(pl.scan_delta(...))"
+        kind, remedy = "a Delta", "tl.scan_delta"
     elif folders.has_folder(folder, ".hoodie"):
         kind, remedy = "a Hudi", "its own reader and tl.from_arrow"
     elif folders.has_folder(folder, "metadata") and any(

@@ -47,8 +47,7 @@ def check_commits(folders: Folders, paths: Sequence[str], named: Collection[str]
     if doubtful := findings.keys() - left_out:
         warnings.warn(
             f"some rows that will be read are not in their table: {_listed(reasons, doubtful)}. "
-            "Pass only the live files, or use the table's own reader, as in "
-            "tl.from_polars(pl.scan_delta(...)).",
+            "Pass only the live files, or use the table's own reader, such as tl.scan_delta.",
             stacklevel=2,
         )
     return left_out
