@@ -18,7 +18,9 @@ def check_unchanged(files: Sequence[File]) -> None:
         own = list(group)
         listed = storage.listed_versions([file.path for file in own])
         unsure += [file for file in own if listed.get(file.path) != file.version]
-    parallel_map(File.check, unsure, 1 if files[0].storage.local else files[0].storage.threads)
+    if unsure:
+        storage = unsure[0].storage
+        parallel_map(File.check, unsure, 1 if storage.local else storage.threads)
 
 
 def sample_digest(footer: Footer) -> str:

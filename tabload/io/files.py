@@ -100,7 +100,7 @@ class FileSource(Source, Generic[F]):
             vars(other).pop(computed, None)
         other.listing = self.listing.chosen(numbers)
         other.footers, other._texts = [self.footers[i] for i in numbers], other.listing.texts
-        other._partitions = {key: known.gather(numbers) for key, known in self._partitions.items()}
+        other._partitions = {key: known[numbers] for key, known in self._partitions.items()}
         other._count_rows()
         return other
 
@@ -319,11 +319,11 @@ class FileSource(Source, Generic[F]):
     @once
     def _sample(self) -> list[F]:
         """A few files that have rows, from all over the table."""
-        filled = np.flatnonzero(np.diff(self._starts)) if len(self.footers) > 1 else [0]
+        filled = np.flatnonzero(np.diff(self._starts)) if len(self.footers) != 1 else [0]
         return [self.footers[i] for i in filled[:: len(filled) // _SAMPLED_FILES + 1]]
 
     def bounds(self, column: str) -> Bounds | None:
-        if column not in self._partitions:
+        if column not in self._partitions or not self.footers:
             return None
         groups = [footer.groups for footer in self.footers]
         values = self._partitions[column].gather(np.repeat(np.arange(len(groups)), groups))
@@ -354,7 +354,7 @@ class FileSource(Source, Generic[F]):
         check_unchanged(files)
         states = list(map(_state, self.footers))
         # Files that a filter has ruled out may have decided a type.
-        types = [describe(self._schema)] if any(self._texts) else []
+        types = [describe(self._schema)] if self._columns.partition_keys else []
         return json_digest(type(self).__name__, states, self._texts, *self._corrections, *types)
 
     def address(self) -> str:

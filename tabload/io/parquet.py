@@ -285,7 +285,11 @@ class ParquetSource(FileSource[ParquetFooter]):
 
     def _statistics(self, column: str) -> Bounds | None:
         kind = self._kinds.get(column)
-        if kind is None or not is_ordered(kind) or column in self._columns.conflicts:
+        if (
+            kind is None
+            or not (self.footers and is_ordered(kind))
+            or column in self._columns.conflicts
+        ):
             return None
         chunks = []
         for footer in self.footers:

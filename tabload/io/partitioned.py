@@ -68,11 +68,11 @@ class Partitioned(Source):
         verdicts = (judge(pl.DataFrame(guess)) for guess in guesses)
         guessed = next((verdict for verdict in verdicts if verdict is not None), known) | ~known
         likely = self._chosen(guessed)
-        sample = likely._first_file
-        if sample is None and "opened" not in vars(self):
+        sample = likely._first_file if guessed.any() else self._sample()
+        if sample is None:
             return likely, False  # it fails when it is read, and says why
         for name in names:
-            if sample is not None and name in sample.schema and not sample.is_partition(name):
+            if name in sample.schema and not sample.is_partition(name):
                 if (values := self._as_stored(name, sample)) is None:
                     return self, False
                 keys[name] = values
@@ -81,7 +81,7 @@ class Partitioned(Source):
             return self, False
         wanted = verdict | ~known
         chosen = likely if np.array_equal(wanted, guessed) else self._chosen(wanted)
-        return chosen, bool(known.all() and wanted.any())
+        return chosen, bool(known.all())
 
     def _texts(self, name: str) -> list[str | None]:
         return [texts.get(name) for texts in self._listing.texts]
@@ -103,13 +103,18 @@ class Partitioned(Source):
     def _chosen(self, wanted: Mask) -> Partitioned:
         if wanted.all():
             return self
-        numbers = np.flatnonzero(wanted).tolist() or [0]  # one must give the schema
+        numbers = np.flatnonzero(wanted).tolist()
         types = {name: values.dtype for name, values in self.keys.items()}
         listing = replace(self._listing.chosen(numbers), key_types=types)
         chosen = Partitioned(self._kind, listing, self if self.whole is None else self.whole)
         if listing.missing_columns == "insert":
             vars(chosen)["opened"] = self.opened.chosen(numbers)
+        elif not numbers:  # one file must give the schema
+            vars(chosen)["opened"] = self._sample().chosen([])
         return chosen
+
+    def _sample(self) -> FileSource[Any]:
+        return self.opened if self._first_file is None else self._first_file
 
     @once
     def _first_file(self) -> FileSource[Any] | None:

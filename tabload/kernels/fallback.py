@@ -53,7 +53,9 @@ def interleave(records: Array, stride: int, fields: Fields) -> None:
             table[:, offset : offset + width].view(item)[:, 0] = _bytes(column).view(item)
 
 
-def gather_spans(heap: Array | Joined, size: int, starts: Array, offsets: Array, out: Array) -> None:
+def gather_spans(
+    heap: Array | Joined, size: int, starts: Array, offsets: Array, out: Array
+) -> None:
     """Fill `out[offsets[i]:offsets[i + 1]]` from `heap[starts[i]:]`, in items of `size` bytes."""
     if size < 1 or len(offsets) != len(starts) + 1 or offsets[0]:
         raise ValueError("the offsets do not cover the output")

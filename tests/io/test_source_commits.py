@@ -174,7 +174,7 @@ def test_looking_for_logs_costs_the_same_for_any_number_of_partitions(tmp_path):
 
     def requests(count):
         store = CountingStore(tmp_path)
-        tl.scan_parquet(files[:count], filesystem=store)
+        len(tl.scan_parquet(files[:count], filesystem=store))
         return store.calls.total()
 
     # Each further file costs its version and its footer.

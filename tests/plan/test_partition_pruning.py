@@ -148,3 +148,16 @@ def test_filters_that_choose_other_rows_get_other_entries(tmp_path):
         predicate = c("day").is_in(days) & (c("id") >= least)
         cached = tl.scan_parquet(tmp_path / "log").filter(predicate).cache(tmp_path / "cache")
         assert_frame_equal(cached.to_polars(), pl.read_parquet(tmp_path / "log").filter(predicate))
+
+
+def test_a_table_that_is_wholly_ruled_out_counts_for_nothing(tmp_path):
+    def both():
+        tables = [tl.scan_parquet(tmp_path / name).select("id", "day") for name in ("old", "new")]
+        return tl.concat(tables).filter(c("day") > 5, c("id") > 120)
+
+    write(tmp_path / "old", 2), write(tmp_path / "new", 6)
+    entry, state = both().cache(tmp_path / "c").cache_path, tl.DataLoader(both()).state_dict()
+    spoil(tmp_path / "old", 0), write(tmp_path / "old", 1)
+    assert both().cache(tmp_path / "c").cache_path == entry
+    (loader := tl.DataLoader(both(), shuffle=False)).load_state_dict(state)
+    assert ids(loader) == list(range(121, 150))

@@ -25,7 +25,7 @@ class DeltaListing(Listing):
     is_latest: bool
 
     def chosen(self, numbers: Sequence[int]) -> Self:
-        values = {name: column.gather(list(numbers)) for name, column in self.values.items()}
+        values = {name: column[list(numbers)] for name, column in self.values.items()}
         return replace(super().chosen(numbers), values=values)
 
     def key_column(self, name: str) -> pl.Series:
