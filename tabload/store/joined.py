@@ -50,24 +50,22 @@ class JoinedStore(Store):
     def _records(self, level: int) -> Any:
         return self._level(level)[0]
 
-    def _item_starts(self, part: Part, starts: Rows, records: Callable[[], Rows]) -> Rows:
-        return self._shifted(part, starts.copy(), records(), self._level(part.children[0].level)[1])
+    def _move_starts(self, part: Part, starts: Rows, records: Callable[[], Rows]) -> None:
+        if len(self._stores) > 1:
+            self._shift(part, starts, records(), self._level(part.children[0].level)[1])
 
     def _null_bytes(self, part: Part, places: Rows, records: Rows) -> tuple[Bytes, Rows]:
         if part.number not in self._bitmaps:
             self._bitmaps[part.number] = self._join_bitmaps(part)
         bitmaps, shifts = self._bitmaps[part.number]
-        places, found = (
-            self._shifted(part, places.copy(), records, shifts),
-            np.empty(len(places), "u1"),
-        )
+        places, found = places.copy(), np.empty(len(places), np.uint8)
+        self._shift(part, places, records, shifts)
         kernels.gather(bitmaps, 1, places >> 3, ((0, 1, found),))
         return found, places
 
-    def _shifted(self, part: Part, values: Rows, records: Rows, shifts: Rows) -> Rows:
+    def _shift(self, part: Part, values: Rows, records: Rows, shifts: Rows) -> None:
         owners = records.repeat(part.count) if part.count != 1 else records
         kernels.shift(self._records(part.level), owners, shifts[:-1], values)
-        return values
 
     def _level(self, level: int) -> tuple[Any, Rows]:
         """A level's records, and the number of each store's first."""

@@ -97,7 +97,7 @@ class Store:
         made: dict[str, Column] = dict.fromkeys(columns)
         for name, (_, shape, dtype) in tensors.items():
             made[name] = Blank((len(rows), *shape), dtype)
-        spans = self._gather(list(ragged.values()), 0, self._records(0), rows)
+        spans = self._gather(list(ragged.values()), self._records(0), rows, lambda: rows)
         for name, part in ragged.items():
             offsets, item = _offsets(spans[part.number][1]), part.children[0].dtype
             assert item is not None
@@ -114,21 +114,20 @@ class Store:
         if fields:
             kernels.gather(self._records(0), self.layout.strides[0], rows, fields)
         for name, part in ragged.items():
-            starts = self._item_starts(part, spans[part.number][0], lambda: rows)
-            self._gather_items(part, starts, made[name].offsets, group.columns[name].values)
+            starts, out = spans[part.number][0], group.columns[name].values
+            self._gather_items(part, starts, made[name].offsets, out)
         return group
 
     def arrays(self, rows: Rows, columns: Sequence[str]) -> list[pa.Array]:
         parts = [self.layout.columns[name] for name in columns]
-        fields = self._gather(parts, 0, self._records(0), rows)
+        fields = self._gather(parts, self._records(0), rows, lambda: rows)
         return [self._assemble(part, len(rows), fields, lambda: rows) for part in parts]
 
     def _records(self, level: int) -> Bytes:
         return self.regions[records_name(level)].data
 
-    def _item_starts(self, part: Part, starts: Rows, records: Callable[[], Rows]) -> Rows:
-        """Where the lists of these records start among `_records`, given what they say."""
-        return starts
+    def _move_starts(self, part: Part, starts: Rows, records: Callable[[], Rows]) -> None:
+        """Make the starts that these records hold count among all of `_records`."""
 
     def _null_bytes(self, part: Part, places: Rows, records: Rows) -> tuple[Bytes, Rows]:
         """The byte that says whether each value is null, and a number whose last bits pick one."""
@@ -141,19 +140,25 @@ class Store:
         return leaf if leaf.dtype.kind == "f" or nulls_name(leaf) not in self.sizes else None
 
     def _gather(
-        self, parts: Sequence[Part], level: int, records: Bytes, rows: Rows
+        self, parts: Sequence[Part], records: Bytes, rows: Rows, numbers: Callable[[], Rows]
     ) -> dict[int, list[Array]]:
-        """Every field of these parts, by part number, in one pass over the records."""
+        """Every field of these parts, by part number, in one pass over the records.
+
+        `records` may be a copy of some. `numbers` gives the store's own for the chosen ones.
+        """
         found: dict[int, list[Array]] = {}
         fields = []
-        for part in {part.number: part for part in _with_fields(parts)}.values():
+        distinct = {part.number: part for part in _with_fields(parts)}.values()
+        for part in distinct:
             places: list[tuple[int, Any]] = [(part.offset, START), (part.lengths_offset, LENGTH)]
             for offset, dtype in places if part.dtype is None else [(part.offset, part.dtype)]:
                 column = np.empty(len(rows) * part.count, dtype)
                 found.setdefault(part.number, []).append(column)
                 fields.append((offset, part.count * column.itemsize, column))
         if fields:
-            kernels.gather(records, self.layout.strides[level], rows, tuple(fields))
+            kernels.gather(records, self.layout.strides[parts[0].level], rows, tuple(fields))
+        for part in (part for part in distinct if part.dtype is None):
+            self._move_starts(part, found[part.number][0], numbers)
         return found
 
     def _gather_items(self, part: Part, starts: Rows, offsets: Rows, out: Array) -> None:
@@ -177,18 +182,17 @@ class Store:
             return assemble(part.type, length, nulls, [], children)
 
         starts, lengths = fields[part.number]
-        starts = self._item_starts(part, starts, records)
         offsets, [child] = _offsets(lengths), part.children
         total = int(offsets[-1])
         items = np.empty(total * self.layout.strides[child.level], np.uint8)
         self._gather_items(part, starts, offsets, items)
         if part.kind == "bytes":
             return assemble(part.type, length, nulls, [offsets, items])
+        positions = cache(lambda: kernels.span_positions(starts, offsets))
         if child.dtype is not None:
             below = {child.number: [items.view(child.dtype)]}
         else:
-            below = self._gather([child], child.level, items, np.arange(total))
-        positions = cache(lambda: kernels.span_positions(starts, offsets))
+            below = self._gather([child], items, np.arange(total), positions)
         values = self._assemble(child, total, below, positions)
         return assemble_list(part.type, nulls, offsets, values)
 

@@ -165,9 +165,9 @@ def test_joined_buffers_gather_as_one(kernel, widths, lengths, wanted, seed):
 def test_spans_of_joined_buffers(kernel, lengths, size, seed):
     parts = tuple(noise(seed + i, length, size) for i, length in enumerate(lengths))
     random, whole, ends = np.random.default_rng(seed), np.concatenate(parts), np.cumsum(lengths)
-    owners = random.integers(0, len(parts), 60)
+    owners = random.integers(0, len(parts), 1100)
     starts = random.integers((ends - lengths)[owners], ends[owners], endpoint=True)
-    counts = np.minimum(random.integers(0, 200, 60), ends[owners] - starts)
+    counts = np.minimum(random.integers(0, 200, 1100), ends[owners] - starts)
     out, offsets = np.empty((counts.sum(), size), np.uint8), np.append(0, counts.cumsum())
     kernel.gather_spans(kernel.join(parts, size), size, starts, offsets, out)
     spans = [whole[start : start + count] for start, count in zip(starts, counts, strict=True)]

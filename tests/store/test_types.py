@@ -133,7 +133,9 @@ def test_every_type_by_every_path(kinds, nulls, seed):
 
     with tempfile.TemporaryDirectory() as name:
         for route, dataset in routes(table, Path(name)):
-            disk = dataset.cache(Path(name, route))
+            # In memory, the rows are cut in two so that they come from two segments.
+            halves = [dataset.filter(pl.col("id") < 3), dataset.filter(pl.col("id") >= 3)]
+            disk = (tl.concat(halves) if route == "arrow" else dataset).cache(Path(name, route))
             paths = [
                 lambda d=dataset: [d[:]],
                 lambda d=dataset: tl.DataLoader(d, 7),

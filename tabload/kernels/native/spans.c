@@ -1,7 +1,7 @@
 /* The items of chosen lists or strings, end to end. */
 #include "records.h"
 
-enum { AHEAD = 24, RING = 32 };
+enum { AHEAD = 24, BLOCK = 1024 };
 
 /* Where a span starts, and how many bytes its buffer has from there on. */
 typedef struct {
@@ -9,43 +9,48 @@ typedef struct {
     size_t available;
 } Place;
 
-INLINE int locate(const Records *heap, size_t size, const void *starts, const void *offsets,
-                  size_t i, Place *ring) {
-    uint64_t start = load64(starts, i), end = heap->total;
-    uintptr_t origin = heap->joined ? 0 : (uintptr_t)heap->buffer.buf;
-    if (start > end) return -1;
-    if (heap->joined && start < end) {
-        size_t part = part_of(heap->joined, start);
-        origin = heap->joined->origins[part], end = heap->joined->ends[part];
+/* In a loop of its own, so that no prefetch has to wait for a look-up. */
+static int locate(const Records *heap, size_t size, const char *starts, size_t count,
+                  Place *restrict places) {
+    const Joined *joined = heap->joined;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t start = load64(starts, i), end = heap->total;
+        uintptr_t origin = joined ? 0 : (uintptr_t)heap->buffer.buf;
+        if (start > end) return -1;
+        if (joined && start < end) {
+            size_t part = part_of(joined, start);
+            origin = joined->origins[part], end = joined->ends[part];
+        }
+        places[i] = (Place){origin + start * size, (end - start) * size};
     }
-    uintptr_t from = origin + start * size;
-    size_t bytes = (load64(offsets, i + 1) - load64(offsets, i)) * size;
-    ring[i % RING] = (Place){from, (end - start) * size};
-    PREFETCH_TO_L2(from);
-    PREFETCH_TO_L2(from + MIN(bytes, LINE));
-    PREFETCH_TO_L2(from + MIN(bytes, 2 * LINE));
     return 0;
 }
 
-static int copy_spans(const Records heap, size_t size, const void *starts, const void *offsets,
+static int copy_spans(const Records *heap, size_t size, const char *starts, const void *offsets,
                       size_t rows, char *out, size_t room) {
-    Place ring[RING];
-    for (size_t i = 0; i < MIN(AHEAD, rows); i++)
-        if (locate(&heap, size, starts, offsets, i, ring)) return -1;
+    Place places[BLOCK + AHEAD];
     uint64_t begin = load64(offsets, 0);
     for (size_t i = 0; i < rows; i++) {
-        if (i + AHEAD < rows && locate(&heap, size, starts, offsets, i + AHEAD, ring)) return -1;
+        size_t count = MIN(BLOCK + AHEAD, rows - i);
+        if (i % BLOCK == 0 && locate(heap, size, starts + 8 * i, count, places)) return -1;
+        const Place *place = places + i % BLOCK;
         uint64_t end = load64(offsets, i + 1);
-        size_t bytes = (end - begin) * size, available = ring[i % RING].available;
-        if (begin > end || end > room || bytes > available) return -1;
-        const char *from = (const char *)ring[i % RING].from;
+        size_t bytes = (end - begin) * size;
+        if (begin > end || end > room || bytes > place->available) return -1;
+        if (i + AHEAD < rows) {
+            uintptr_t next = place[AHEAD].from;
+            size_t later = (load64(offsets, i + AHEAD + 1) - load64(offsets, i + AHEAD)) * size;
+            PREFETCH_TO_L2(next);
+            PREFETCH_TO_L2(next + MIN(later, LINE));
+            PREFETCH_TO_L2(next + MIN(later, 2 * LINE));
+        }
         char *to = out + begin * size;
         /* Random lengths defeat branch prediction. Where there is room, copy a fixed amount:
          * the next span overwrites the excess. */
-        if (bytes <= 128 && (room - begin) * size >= 128 && available >= 128)
-            memcpy(to, from, 128);
+        if (bytes <= 128 && (room - begin) * size >= 128 && place->available >= 128)
+            memcpy(to, (const char *)place->from, 128);
         else if (bytes)
-            memcpy(to, from, bytes);
+            memcpy(to, (const char *)place->from, bytes);
         begin = end;
     }
     return 0;
@@ -64,7 +69,7 @@ PyObject *gather_spans(PyObject *self, PyObject *args) {
     } else if (!open_records(object, size, &heap)) {
         int status;
         Py_BEGIN_ALLOW_THREADS
-        status = copy_spans(heap, size, starts.buf, offsets.buf, rows, out.buf, out.len / size);
+        status = copy_spans(&heap, size, starts.buf, offsets.buf, rows, out.buf, out.len / size);
         Py_END_ALLOW_THREADS
         close_records(&heap);
         result = status ? fail(PyExc_IndexError, "a span is out of range") : Py_NewRef(Py_None);
