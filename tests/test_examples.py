@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -14,6 +15,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import tabload as tl
+from tabload.features import Features
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -99,6 +101,56 @@ def test_clicks_resumes_to_the_same_end_as_an_unbroken_run(run_here, tmp_path):
     rate = pl.read_parquet(tmp_path / "clicks.parquet")["label"].mean()
     guessing = -rate * np.log(rate) - (1 - rate) * np.log(1 - rate)
     assert loss < 0.9 * guessing
+
+
+@pytest.fixture
+def daily():
+    with torch.random.fork_rng([]):
+        yield SimpleNamespace(**runpy.run_path(str(EXAMPLES / "daily.py")))
+
+
+def test_daily_builds_one_day_and_keeps_what_it_learned(daily, tmp_path):
+    def run_job(day):
+        daily.job(tmp_path, batch_size=500)
+        saved = torch.load(tmp_path / "checkpoint.pt")
+        items = Features.load(tmp_path / f"features-{day}.json")["item"].values["item"]
+        files = {path.stat().st_ino: path.stat().st_size for path in tmp_path.rglob("*.bin")}
+        learned = torch.cat(
+            [saved["model"]["table.weight"], saved["optimizer"]["state"][0]["sum"]], 1
+        )
+        return items.to_list(), learned[3:], sum(files.values())  # values have codes from 3
+
+    first, second = daily.FIRST_JOB, daily.FIRST_JOB + daily.DAY
+    for before in range(7):
+        daily.generate(tmp_path, first - before * daily.DAY, 2000)
+    old_items, old, week_bytes = run_job(first)
+    daily.generate(tmp_path, second, 2000)
+    items, new, cache_bytes = run_job(second)
+
+    assert cache_bytes - week_bytes == pytest.approx(week_bytes / 7, rel=0.05)
+    assert len(new) == len(items) > len(old_items)
+    assert items[: len(old_items)] == old_items
+    # Items that left the window got no gradient, so theirs are just the rows that must not change.
+    current = set(daily.window(tmp_path, second).to_polars()["item"])
+    gone = [item not in current for item in old_items]
+    assert any(gone)
+    assert (new[: len(old)] == old).all(dim=1).tolist() == gone
+
+
+def test_daily_resumes_after_midnight_to_the_same_end(daily, run_here, tmp_path, capsys):
+    daily.simulate(tmp_path / "unbroken", rows=2000, batch_size=500, stop_after=0)
+    assert "resuming" not in capsys.readouterr().out
+    daily.simulate(tmp_path / "resumed", rows=2000, batch_size=500, stop_after=10)
+    assert "2025-03-09: resuming" in capsys.readouterr().out
+    unbroken, resumed = (
+        torch.load(tmp_path / name / "checkpoint.pt") for name in ("unbroken", "resumed")
+    )
+    assert resumed["day"] == unbroken["day"] == "2025-03-10"
+    for part in ("model", "optimizer"):
+        torch.testing.assert_close(resumed[part], unbroken[part], rtol=0, atol=0)
+
+    out = run_here("daily.py", "--rows 2000 --batch-size 500")
+    assert numbers("log loss #", out)[-1] < 0.5  # guessing scores 0.69
 
 
 def test_starspace_learns_as_much_from_every_loader(run_here):
