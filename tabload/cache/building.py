@@ -69,7 +69,12 @@ class _SharedBuild:
         pieces = {branch: self._pieces(branch) for branch in branches}
         with folders.explained(directory):
             self._index.refresh()
-            self._segments = choose_segments(pieces, self._index.lengths, self._index.has)
+            lengths = self._index.lengths
+            self._segments = choose_segments(pieces, lengths, self._index.notice_changes)
+            for whole in (segment for segment in self._segments if not segment.pieces):
+                self._index.notice_changes(whole)
+            if self._index.has_changes:  # some that were chosen before that showed are stale
+                self._segments = choose_segments(pieces, lengths, self._index.has)
 
     def finish(self) -> EntryStore:
         try:
@@ -129,6 +134,9 @@ class _SharedBuild:
             # Its builder may be on a machine whose locks this one cannot see. It may also be dead.
             if is_first_pass and index.is_being_built(segment):
                 return False
+            for path in index.rejected[segment.key]:
+                if path.parent == directory:  # or it would be kept in place of the new one
+                    folders.discard(path)
             total = sum(one.nbytes for one in self._segments)
             share = Share(
                 len(self._segments), segment.nbytes / total if segment.nbytes else 1, threads

@@ -15,6 +15,7 @@ from tabload.cache.checking import check, opened, read_manifests
 from tabload.cache.identity import identity_of_segments
 from tabload.cache.manifest import MANIFEST, DamagedError, Manifest
 from tabload.cache.mapping import MappedFile
+from tabload.io.digest import json_digest
 from tabload.region import Bytes, Region
 from tabload.store.joined import JoinedStore
 from tabload.store.layout import Layout
@@ -112,4 +113,6 @@ class Entry(Stored):
 
     def files(self) -> Sequence[SourceFile]:
         segments = self.store.segments if isinstance(self.store, SegmentedStore) else ()
-        return [SourceFile(one.manifest.key, "", one.rows, one.nbytes) for one in segments]
+        # A segment that is built again keeps its name, even if a function has changed its rows.
+        keys = (json_digest(one.manifest.key, one.manifest.extents) for one in segments)
+        return [SourceFile(k, "", s.rows, s.nbytes) for k, s in zip(keys, segments, strict=True)]

@@ -28,7 +28,7 @@ def step_key(step: Step, versioned: bool) -> str:
     """If the cache is `versioned`, a function that cannot be fingerprinted counts by its code."""
     if isinstance(step, MapBatches) and step.version is not None:
         return digest(step.tag, repr(step.version)).hex()
-    arguments = [step.open_conditions] if isinstance(step, PrunedFilter) else step.arguments()
+    arguments = [step.open_conditions()] if isinstance(step, PrunedFilter) else step.arguments()
     return _key((step.tag, *map(_plain, arguments)), versioned)
 
 

@@ -12,7 +12,7 @@ from tabload.cache.behaviour import BehaviourCheck
 from tabload.cache.branches import Branch
 from tabload.cache.checking import check_if_unflushed, check_sizes
 from tabload.cache.contents import Contents, steps_among
-from tabload.cache.manifest import SEGMENT_NAME, Manifest
+from tabload.cache.manifest import MANIFEST, SEGMENT, SEGMENT_NAME, Manifest
 from tabload.cache.samples import read_samples
 from tabload.cache.segments import HEAD_DIGITS, Segment
 from tabload.cache.unfinished import NAME, UNFINISHED, has_live_owner
@@ -29,6 +29,9 @@ class SegmentIndex:
         self._lock = threading.Lock()
         #: Where each segment that can be used is, by its key.
         self.found: dict[str, Path] = {}
+        self.rejected: dict[str, list[Path]] = defaultdict(list)
+        #: Whether a function has changed unseen, and the newest time at which it had not yet.
+        self.has_changes, self._changed_at = False, -1
 
     def refresh(self) -> None:
         names = os.listdir(self._directory)
@@ -56,28 +59,69 @@ class SegmentIndex:
         if segment.key in self.found:
             return True
         copies = self._by_head[segment.key[:HEAD_DIGITS]]
-        while (
-            path := next((p for p in copies if p.name.startswith(segment.key)), None)
-        ) is not None:
-            if self._is_usable(path, segment.branch):
+        while own := [path for path in copies if path.name.startswith(segment.key)]:
+            path = max(own, key=_written)
+            is_stale = self._is_checked(segment.branch) and _written(path) <= self._changed_at
+            if not is_stale and _is_whole(path) and self._agrees(path, segment.branch):
                 self.found[segment.key] = path
                 return True
             copies.remove(path)
+            self.rejected[segment.key].append(path)
             if not path.exists():  # it may just have moved into an entry
                 self.refresh()
         return False
 
-    def _is_usable(self, path: Path, branch: Branch) -> bool:
+    def notice_changes(self, segment: Segment) -> bool:
+        """For choosing segments: like `has`, but it first tries the functions on every copy.
+
+        One that has changed shows it on only some samples. The segments on which it does not are
+        stale too, so none is used that is as old as an entry on which it does.
+        """
+        copies = (
+            self._by_head[segment.key[:HEAD_DIGITS]] if self._is_checked(segment.branch) else ()
+        )
+        for path in (path for path in copies if path.name.startswith(segment.key)):
+            if self._agrees(path, segment.branch) is False:
+                is_loose = path.parent == self._directory
+                holders = self._directory.glob(f"*{SEGMENT}") if is_loose else [path.parent]
+                if (written := max(map(_written, holders), default=0)) > self._changed_at:
+                    self._changed_at, self.has_changes = written, True
+                    self.found.clear()
+        return self.has(segment)
+
+    def _check(self, branch: Branch) -> BehaviourCheck:
+        if branch not in self._checks:
+            steps = steps_among(self._contents.nodes[at] for at in branch.nodes)
+            self._checks[branch] = self._contents.check.of_part(steps)
+        return self._checks[branch]
+
+    def _is_checked(self, branch: Branch) -> bool:
+        return bool(self._check(branch).names)
+
+    def _agrees(self, path: Path, branch: Branch) -> bool | None:
+        """Whether the functions still give what they gave for its samples. None if it has none."""
+        if not self._is_checked(branch):
+            return True
         try:
-            manifest = Manifest.read(path)
-            check_sizes({path: manifest})
-            check_if_unflushed(path, manifest)
-            with self._lock:
-                if branch not in self._checks:
-                    steps = steps_among(self._contents.nodes[at] for at in branch.nodes)
-                    self._checks[branch] = self._contents.check.of_part(steps)
-                check = self._checks[branch]
-                is_current = not check.names or check.choose([read_samples(path)]) is not None
+            samples = read_samples(path)
         except CacheError:
-            return False
-        return is_current and manifest.key == path.name
+            return None
+        with self._lock:
+            return self._check(branch).choose([samples]) is not None
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        manifest = Manifest.read(path)
+        check_sizes({path: manifest})
+        check_if_unflushed(path, manifest)
+    except CacheError:
+        return False
+    return manifest.key == path.name
+
+
+def _written(folder: Path) -> int:
+    try:
+        return (folder / MANIFEST).stat().st_mtime_ns
+    except OSError:
+        return 0

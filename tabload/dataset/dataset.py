@@ -18,6 +18,7 @@ from tabload.dataset.range_index import warn_of_range_index
 from tabload.dataset.source import TableSource
 from tabload.indices import checked_rows, positive
 from tabload.internals.torch import never_compiled
+from tabload.plan.concat import Concat
 from tabload.plan.head import Head
 from tabload.plan.map_batches import MapBatches
 from tabload.plan.pushdown import filtered
@@ -33,7 +34,7 @@ from tabload.table import Table
 class TableDataset(Dataset[Batch]):
     """A lazy table. Each step returns a new one, and means what it means in polars.
 
-    Make one with `scan_parquet`, `scan_ipc`, `scan_delta`, `from_arrow`, `from_polars` or `open_cache`.
+    Make one with a `scan_` or `from_` function, `open_cache` or `concat`.
     """
 
     def __init__(self, table: Table) -> None:
@@ -158,7 +159,7 @@ class TableDataset(Dataset[Batch]):
         return pl.concat([*self._frames()] or [pl.DataFrame(schema=self.schema)])
 
     def __len__(self) -> int:
-        if isinstance(self._table, Cache):
+        if isinstance(self._table, Cache | Concat):
             self._source.stored()  # so that a worker forked after this needs nothing of polars
         return len(self._source)
 

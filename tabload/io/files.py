@@ -104,6 +104,17 @@ class FileSource(Source, Generic[F]):
         other._count_rows()
         return other
 
+    @property
+    def has_conflicts(self) -> bool:
+        return bool(self._columns.conflicts)
+
+    def holds_only(self, column: str, values: pl.Series) -> bool:
+        """Whether each file is known to have its one value of these in every row."""
+        return all(
+            column not in footer.columns or footer.holds_only(column, value)
+            for footer, value in zip(self.footers, values, strict=True)
+        )
+
     def is_partition(self, column: str) -> bool:
         """Whether its values come from the folders' names alone."""
         return column in self._partitions

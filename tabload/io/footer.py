@@ -81,6 +81,10 @@ class Footer(ABC):
     def varying_width(self, column: str) -> float:
         """About how many bytes a decoded value of a variable-width column takes."""
 
+    def holds_only(self, column: str, value: object) -> bool:
+        """Whether every row is known to have this value."""
+        return not self.rows
+
     @property
     def columns(self) -> dict[str, FileColumn]:
         return self.schema.columns

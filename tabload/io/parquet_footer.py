@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -104,6 +105,15 @@ class ParquetFooter(Footer):
                 return False
             self.verified.update((group, leaf) for leaf in unchecked)
         return True
+
+    def holds_only(self, column: str, value: object) -> bool:
+        leaf = self.columns[column].leaves.start
+        with contextlib.suppress(OSError, ValueError, OverflowError, pa.ArrowException):
+            found = (self._statistics(leaf, c) for c in self._chunks(range(self.groups), [leaf]))
+            return all(
+                s is not None and not s.null_count and s.min == s.max == value for s in found
+            )
+        return False
 
     def extremes(self, name: str, kind: pa.DataType) -> pa.Array:
         """Each group's least value and then its greatest, as `kind`. Null where unknown."""

@@ -26,7 +26,7 @@ Mask = NDArray[np.bool_]
 #: Given some keys' values for each file, the files that may have wanted rows. None if it fails.
 Judge = Callable[[pl.DataFrame], Mask | None]
 
-_DRAFT_TRIES = 4
+_DRAFT_TRIES = 3  # at each end
 
 
 def open_listing(kind: type[FileSource[Any]], listing: Listing) -> Source:
@@ -50,7 +50,28 @@ class Partitioned(Source):
     @once
     def opened(self) -> FileSource[Any]:
         require_polars()
-        return self._kind(self._listing)
+        opened = self._kind(self._listing)
+        if self.whole is not None and any("Null" in str(t) for t in opened.schema.dtypes()):
+            with contextlib.suppress(TabloadError):  # the other files may say what the type is
+                return self._among(self.whole.opened)
+        return opened
+
+    def _among(self, whole: FileSource[Any]) -> FileSource[Any]:
+        """These files, in the types of them all."""
+        numbers = {file: number for number, file in enumerate(whole.listing.found)}
+        return whole.chosen([numbers[file] for file in self._listing.found])
+
+    def agrees_with_folders(self) -> bool:
+        """Whether each key that files also store is known to have its folder's value throughout."""
+        source = self.opened
+        stored = [key for key in self.keys if key in source.schema and not source.is_partition(key)]
+        with contextlib.suppress(SchemaError):
+            return all(
+                source.holds_only(key, partition_column(key, self._texts(key), source.schema[key]))
+                for key in stored
+                if _can_stand_in(source.schema[key])
+            )
+        return False
 
     @once
     def keys(self) -> dict[str, pl.Series]:
@@ -89,8 +110,8 @@ class Partitioned(Source):
     def _as_stored(self, name: str, sample: FileSource[Any]) -> pl.Series | None:
         """The folders' values in the type that `sample` stores, if they can stand for its own."""
         dtype = sample.schema[name]
-        if not (dtype.is_integer() or dtype in (pl.Date, pl.Boolean, pl.String, pl.Enum)):
-            return None  # a folder's name may have rounded it
+        if not _can_stand_in(dtype):
+            return None
         with contextlib.suppress(SchemaError):
             values = partition_column(name, self._texts(name), dtype)
             [own] = partition_column(name, [sample.listing.texts[0].get(name)], dtype)
@@ -104,14 +125,20 @@ class Partitioned(Source):
         if wanted.all():
             return self
         numbers = np.flatnonzero(wanted).tolist()
-        types = {name: values.dtype for name, values in self.keys.items()}
-        listing = replace(self._listing.chosen(numbers), key_types=types)
-        chosen = Partitioned(self._kind, listing, self if self.whole is None else self.whole)
-        if listing.missing_columns == "insert":
-            vars(chosen)["opened"] = self.opened.chosen(numbers)
+        whole = self if self.whole is None else self.whole
+        chosen = Partitioned(self._kind, self._typed().chosen(numbers), whole)
+        # If the user has seen the types of all the files, those stay.
+        if "opened" in vars(whole) and (
+            self._listing.missing_columns == "insert" or not whole.opened.has_conflicts
+        ):
+            vars(chosen)["opened"] = chosen._among(whole.opened)
         elif not numbers:  # one file must give the schema
             vars(chosen)["opened"] = self._sample().chosen([])
         return chosen
+
+    def _typed(self) -> Listing:
+        """Any part of this keeps the keys' types."""
+        return replace(self._listing, key_types={name: v.dtype for name, v in self.keys.items()})
 
     def _sample(self) -> FileSource[Any]:
         return self.opened if self._first_file is None else self._first_file
@@ -120,11 +147,10 @@ class Partitioned(Source):
     def _first_file(self) -> FileSource[Any] | None:
         """The first that has rows. One that cannot be opened may yet be ruled out."""
         require_polars()
-        types = {name: values.dtype for name, values in self.keys.items()}
-        listing, empty = replace(self._listing, key_types=types), None
-        for number in range(min(len(listing.found), _DRAFT_TRIES)):
+        listing, empty, count = self._typed(), None, len(self._listing.found)
+        for number in (n for n in range(count) if min(n, count - 1 - n) < _DRAFT_TRIES):
             with contextlib.suppress(TabloadError), warnings.catch_warnings(action="ignore"):
-                if "opened" in vars(self) and listing.missing_columns == "insert":
+                if "opened" in vars(self):
                     file = self.opened.chosen([number])
                 else:
                     file = self._kind(listing.chosen([number]))
@@ -182,3 +208,8 @@ class Partitioned(Source):
 
     def files(self) -> Sequence[SourceFile]:
         return self.opened.files()
+
+
+def _can_stand_in(dtype: pl.DataType) -> bool:
+    """Whether a folder's name holds a value of this type exactly."""
+    return dtype.is_integer() or dtype in (pl.Date, pl.Datetime, pl.Boolean, pl.String, pl.Enum)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
-from tabload.errors import TabloadError
+from tabload.errors import SchemaError, TabloadError
 from tabload.io.partitioned import Mask, Partitioned
+from tabload.plan.chunks import Chunk, Operator
 from tabload.plan.concat import Concat
 from tabload.plan.expressions import Evaluator, is_row_wise
 from tabload.plan.filter import Filter
@@ -18,10 +21,10 @@ from tabload.plan.operations import NEEDS_SCHEMA, operations
 from tabload.plan.pruning import conjuncts
 from tabload.plan.step import Step, checked, lineage
 from tabload.plan.tree import pop_parents, post_order
-from tabload.table import Table
+from tabload.table import Table, pick
 
-# A selector reads columns that it does not name, and a Python function waits for the first read.
-_NOT_BY_KEYS_ALONE = {*NEEDS_SCHEMA, "AnonymousFunction"}
+# A Python function waits for the first read, so nothing that calls one is judged by keys.
+_FUNCTION = "AnonymousFunction"
 
 
 @dataclass(eq=False, repr=False)
@@ -31,54 +34,100 @@ class PrunedFilter(Filter):
     That lets a window of days slide without a rebuild of the days that stay in it.
     """
 
-    open_conditions: tuple[pl.Expr, ...]
+    others: tuple[pl.Expr, ...]
+
+    def open_conditions(self) -> tuple[pl.Expr, ...]:
+        sources = (table for table in post_order(self) if isinstance(table, Partitioned))
+        return self.others if all(s.agrees_with_folders() for s in sources) else self.predicates
+
+
+class _Condition(NamedTuple):
+    """One of a filter's conditions, as seen from a table below it."""
+
+    number: int
+    expr: pl.Expr
+    columns: Sequence[str]  # of that table
+    operators: tuple[Operator, ...] = ()  # from those columns to the ones that `expr` reads
 
 
 def filtered(table: Table, predicates: tuple[pl.Expr, ...]) -> Filter:
     """`table.filter(predicates)`, over only the files whose partitions may have such rows."""
     if table.has_static_schema and any(isinstance(t, Partitioned) for t in post_order(table)):
-        every = list(conjuncts(predicates))
-        conditions = [c for c in every if not operations(c).may_include(_NOT_BY_KEYS_ALONE)]
-        names = {name: name for condition in conditions for name in condition.meta.root_names()}
-        pruned, met = _pruned(table, conditions, names)
+        every = tuple(map(_with_scalar_list, conjuncts(predicates)))[::-1]
+        conditions = [
+            _Condition(number, expr, list(dict.fromkeys(expr.meta.root_names())))
+            for number, expr in enumerate(every)
+            if not operations(expr).may_include({*NEEDS_SCHEMA, _FUNCTION})
+        ]
+        pruned, met = _pruned(table, [condition for condition in conditions if condition.columns])
         if met or pruned is not table:
-            step = PrunedFilter(pruned, predicates, tuple(c for c in every if id(c) not in met))
+            step = PrunedFilter(
+                pruned, every, tuple(e for n, e in enumerate(every) if n not in met)
+            )
             # A predicate such as `x > x.mean()` must see the other files too.
-            if checked(step).is_row_wise:
-                return step
+            with contextlib.suppress(SchemaError):
+                if checked(step).is_row_wise:
+                    return step
     return Filter(table, predicates)
 
 
-def _pruned(
-    table: Table, conditions: Sequence[pl.Expr], names: Mapping[str, str]
-) -> tuple[Table, set[int]]:
-    """The table with fewer files, and the ids of the conditions that all of its rows then meet.
+def _with_scalar_list(expr: pl.Expr) -> pl.Expr:
+    """polars takes `is_in(series.implode())` for a column of one row, which is not row-wise."""
+    inputs = expr.meta.pop()[::-1]
+    if (
+        len(inputs) == 2
+        and inputs[1].meta.is_literal()
+        and expr.meta.eq(inputs[0].is_in(inputs[1]))
+    ):
+        values = pl.select(inputs[1]).to_series()
+        if len(values) == 1 and values.dtype == pl.List and not values.has_nulls():
+            return inputs[0].is_in(pl.lit(values[0]).implode())
+    return expr
 
-    `names` has each column that the conditions read, and what `table` calls it.
-    """
+
+def _pruned(table: Table, conditions: Sequence[_Condition]) -> tuple[Table, set[int]]:
+    """The table with fewer files, and the numbers of the conditions that all its rows then meet."""
     steps: list[Step] = []
     for bottom in lineage(table):
         if not isinstance(bottom, Step):
             break
-        step = checked(bottom)
-        inputs = {n: step.input_column(ours) for n, ours in names.items() if ours in step.schema}
-        names = {name: ours for name, ours in inputs.items() if ours is not None}
-        if not (names and step.is_row_wise):
+        if not (conditions := _below(checked(bottom), conditions)):
             return table, set()
         steps.append(bottom)
     pruned, met = bottom, set[int]()
     if isinstance(bottom, Concat):
-        parents, meets = zip(*(_pruned(p, conditions, names) for p in bottom.parents), strict=True)
-        if _agree_in_types(parents, names.values()):
+        parents, meets = zip(*(_pruned(p, conditions) for p in bottom.parents), strict=True)
+        if _agree_in_types(parents, {name for one in conditions for name in one.columns}):
             pruned = bottom if parents == bottom.parents else Concat(parents)
             met = set.intersection(*meets)
     elif isinstance(bottom, Partitioned):
-        pruned, met = _pruned_files(bottom, conditions, names)
+        usable = [one for one in conditions if bottom.keys.keys() >= set(one.columns)]
+        if keys := {name for one in usable for name in one.columns}:
+            pruned, all_pass = bottom.pruned(keys, partial(_judge, usable))
+            met = {one.number for one in usable if all_pass}
     if pruned is bottom:
         return table, met
     for step in reversed(steps):
         pruned = step.with_parents([pruned])
     return pruned, met
+
+
+def _below(step: Step, conditions: Sequence[_Condition]) -> list[_Condition]:
+    """Those that can be judged on the step's input."""
+    if not step.is_row_wise:
+        return []
+    if step.keeps_values:
+        return list(conditions)
+    found = []
+    for one in (one for one in conditions if all(name in step.schema for name in one.columns)):
+        if all(step.input_column(name) is not None for name in one.columns) or not any(
+            operations(expr).may_include({_FUNCTION}) for expr in step.expressions
+        ):
+            operator = step.operator(one.columns)
+            found.append(
+                one._replace(columns=operator.columns, operators=(operator, *one.operators))
+            )
+    return [one for one in found if one.columns]
 
 
 def _agree_in_types(tables: Sequence[Table], columns: Collection[str]) -> bool:
@@ -87,27 +136,20 @@ def _agree_in_types(tables: Sequence[Table], columns: Collection[str]) -> bool:
     return all(schema.get(name) == schemas[0].get(name) for schema in schemas for name in columns)
 
 
-def _pruned_files(
-    source: Partitioned, conditions: Sequence[pl.Expr], names: Mapping[str, str]
-) -> tuple[Partitioned, set[int]]:
-    keys = {name: key for name, key in names.items() if key in source.keys}
-    usable = [c for c in conditions if keys.keys() >= set(c.meta.root_names()) != set()]
-    keys = {name: keys[name] for condition in usable for name in condition.meta.root_names()}
-    if not keys:
-        return source, set()
-    pruned, all_pass = source.pruned(set(keys.values()), partial(_judge, usable, keys))
-    return pruned, set(map(id, usable if all_pass else ()))
-
-
-def _judge(
-    conditions: Sequence[pl.Expr], keys: Mapping[str, str], by_key: pl.DataFrame
-) -> Mask | None:
-    frame = pl.DataFrame({name: by_key.get_column(key) for name, key in keys.items()})
-    with contextlib.suppress(TabloadError, pl.exceptions.PolarsError):
-        verdict = pl.all_horizontal(conditions).fill_null(False)
-        if Evaluator(frame.schema, [verdict]).outputs and is_row_wise(verdict, frame.schema):
-            return frame.select(verdict).to_series().to_numpy()
-    return None
+def _judge(conditions: Sequence[_Condition], keys: pl.DataFrame) -> Mask | None:
+    passed = np.ones(keys.height, bool)
+    try:
+        for _, expr, columns, operators in conditions:
+            chunk = Chunk(pick(keys, columns), slice(0, keys.height), lambda: None)
+            for operator in operators:
+                chunk = operator.apply(chunk)
+            kinds = Evaluator(chunk.frame.schema, [expr]).outputs.dtypes()
+            if kinds != [pl.Boolean()] or not is_row_wise(expr, chunk.frame.schema):
+                return None
+            passed &= chunk.frame.select(expr.fill_null(False)).to_series().to_numpy()
+    except (TabloadError, pl.exceptions.PolarsError):
+        return None
+    return passed
 
 
 def unpruned(table: Table) -> Table | None:
@@ -122,6 +164,8 @@ def unpruned(table: Table) -> Table | None:
             made.append(one if one.whole is None else one.whole)
         else:  # a cache changes no row, and must not be built again
             made.append(
-                parents[0] if getattr(one, "tag", "") == "cache" else one.with_parents(parents)
+                parents[0]
+                if isinstance(one, Step) and one.tag == "cache"
+                else one.with_parents(parents)
             )
     return made[0]

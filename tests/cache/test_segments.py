@@ -288,3 +288,25 @@ def test_format_2_opens(tmp_path):
     expected = pl.concat([events(10_000, 30), events(20_000, 30)]).filter(c("id") % 3 > 0)
     assert_frame_equal(cache.to_polars(), expected)
     assert tl.DataLoader(cache, seed=0).state_dict()["data"] == "390f5f22e04e1db4"
+
+
+def test_a_change_that_shows_in_one_segment_rebuilds_them_all(tmp_path):
+    def recoded(frame):
+        code = int(Path(tmp_path, "code" + frame.columns[0]).read_text())
+        return frame.select(c("id").replace(5, code))
+
+    def window(*days):
+        table = tl.scan_parquet([tmp_path / f"{day}.parquet" for day in days])
+        first = table.map_batches(recoded).cache(tmp_path / "cache")
+        return first.select(c("id") * 1).cache(tmp_path / "cache").to_polars()["id"]
+
+    for day in range(3):  # the value is too rare for the others' samples
+        ids = pl.Series("id", range(9000)) % 2 * 9
+        ids.scatter(range(9000) if day == 1 else [4321], 5).to_frame().write_parquet(
+            tmp_path / f"{day}.parquet"
+        )
+    (tmp_path / "codeid").write_text("6")
+    window(0), window(0, 1, 2)
+    (tmp_path / "codeid").write_text("7")
+    for days in [(0, 1, 2), (0, 2)]:
+        assert set(window(*days)) == {0, 7, 9}

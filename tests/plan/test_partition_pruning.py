@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 
 import polars as pl
@@ -36,6 +36,8 @@ PIPELINES = [
     lambda t: t.filter(c("day") >= 2).filter(c("day") < 4, c("id") % 2 == 0),
     lambda t: t.filter((c("day") % 8).is_in([2, 3]) & (c("id") > 110)),
     lambda t: t.select(n=c("day"), id=c("id") + 1).filter(c("id") > 0).filter(n=3),
+    lambda t: t.with_columns(c("day").cast(pl.String) + "th").filter(day="2th"),
+    lambda t: t.filter(c("day").is_in(pl.Series([2, 3]).implode())),
     lambda t: (pl if isinstance(t, pl.LazyFrame) else tl).concat([t, t]).filter(day=2),
 ]
 
@@ -87,6 +89,7 @@ def test_files_that_still_matter_are_kept(steps, tmp_path):
         pl.Series(["1", "10", "2"]),  # in the order of text, which is not that of numbers
         pl.Series(["2026-01-01", "2026-01-02", "2026-01-03"]),
         pl.Series([date(2026, 1, day) for day in (1, 2, 3)]),
+        pl.Series([datetime(2026, 1, 1, hour) for hour in (1, 2, 3)]),
     ],
 )
 def test_a_key_that_files_also_store_is_judged_in_their_type(values, tmp_path):
@@ -161,3 +164,22 @@ def test_a_table_that_is_wholly_ruled_out_counts_for_nothing(tmp_path):
     assert both().cache(tmp_path / "c").cache_path == entry
     (loader := tl.DataLoader(both(), shuffle=False)).load_state_dict(state)
     assert ids(loader) == list(range(121, 150))
+
+
+@pytest.mark.parametrize("kind", [pl.Int8, pl.String])
+def test_a_window_over_stored_keys_is_reused_only_if_they_agree_with_the_folders(kind, tmp_path):
+    def window(last):
+        return tl.scan_parquet(tmp_path / "log").filter(c("day") <= pl.lit(last, kind))
+
+    write(tmp_path / "log", 1, pl.lit(1, kind))
+    assert len({window(last).cache(tmp_path / "c").cache_path for last in (2, 3)}) == 1
+    write(tmp_path / "log", 2, (2 + c("id") % 2).cast(kind))  # with late rows
+    assert [len(window(last).cache(tmp_path / "c")) for last in (3, 2)] == [100, 75]
+
+
+def test_types_that_are_open_or_were_seen_come_from_every_file(tmp_path):
+    write(tmp_path / "a", 1, x=pl.lit(None)), write(tmp_path / "a", 2, x=pl.lit(1.5))
+    assert tl.scan_parquet(tmp_path / "a").filter(day=1).schema["x"] == pl.Float64
+    write(tmp_path / "b", 1, x=pl.lit(1, pl.Int8)), write(tmp_path / "b", 2, x=pl.lit(1, pl.Int64))
+    table = tl.scan_parquet(tmp_path / "b")
+    assert table.schema["x"] == table.filter(day=1).schema["x"] == pl.Int64
