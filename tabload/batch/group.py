@@ -42,6 +42,17 @@ class BatchGroup:
         self.nbytes = 0
         self.columns: dict[str, Any] = self._place(dict(columns), allocate)
 
+    @classmethod
+    def side_by_side(
+        cls, groups: Sequence[BatchGroup], names: Sequence[str], sizes: Sequence[int]
+    ) -> BatchGroup:
+        """The columns of groups that have the same rows, in this order and not copied."""
+        whole = cls({}, sizes)
+        found = {name: column for group in groups for name, column in group.columns.items()}
+        whole.columns = {name: found[name] for name in names}
+        whole.nbytes = sum(group.nbytes for group in groups)
+        return whole
+
     def __len__(self) -> int:
         return len(self._offsets) - 1
 

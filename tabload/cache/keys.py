@@ -6,6 +6,7 @@ from tabload.cache.fingerprint.walker import fingerprint, fingerprint_query
 from tabload.errors import CacheError
 from tabload.hashing import digest
 from tabload.io import LazySource
+from tabload.plan.join import KeyedTable
 from tabload.plan.map_batches import MapBatches
 from tabload.plan.pushdown import PrunedFilter
 from tabload.plan.step import Step
@@ -45,6 +46,8 @@ def _key(value: object, versioned: bool) -> str:
 
 def _plain(argument: object) -> object:
     """As bare values, so that tabload's own code and version are no part of a key."""
+    if isinstance(argument, KeyedTable):
+        return argument.cache_key
     if isinstance(argument, tuple) and argument and isinstance(argument[0], Term):
         return [[getattr(term, field.name) for field in fields(term)] for term in argument]
     return argument

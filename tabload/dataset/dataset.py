@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 import polars as pl
 from torch.utils.data import Dataset
@@ -15,11 +15,13 @@ from torch.utils.data import Dataset
 from tabload.batch import Batch
 from tabload.cache.step import Cache
 from tabload.dataset.range_index import warn_of_range_index
+from tabload.dataset.sliding import Sliding
 from tabload.dataset.source import TableSource
 from tabload.indices import checked_rows, positive
 from tabload.internals.torch import never_compiled
 from tabload.plan.concat import Concat
 from tabload.plan.head import Head
+from tabload.plan.join import Join, KeyedTable, Matched
 from tabload.plan.map_batches import MapBatches
 from tabload.plan.pushdown import filtered
 from tabload.plan.scanner import scan_in_order
@@ -103,6 +105,79 @@ class TableDataset(Dataset[Batch]):
         size = None if batch_size is None else positive(batch_size, "batch_size")
         return self._then(MapBatches(self._table, fn, version, size))
 
+    def join(
+        self,
+        other: TableDataset,
+        on: str | Sequence[str] | None = None,
+        how: Literal["inner", "left"] = "inner",
+        *,
+        left_on: str | Sequence[str] | None = None,
+        right_on: str | Sequence[str] | None = None,
+        suffix: str = "_right",
+    ) -> TableDataset:
+        """polars' join, in this dataset's row order. The keys of `other` must be unique.
+
+        Only `other` is held in memory. After a cache its columns are gathered for each batch, and
+        not stored for each row.
+        """
+        if not isinstance(other, TableDataset):
+            raise TypeError(
+                f"join needs a TableDataset, not {type(other).__name__}. Make one with "
+                "tl.from_polars or tl.from_arrow."
+            )
+        if how not in ("inner", "left"):
+            raise ValueError(f'how must be "inner" or "left", not {how!r}')
+        if (on is None) == (left_on is None) or (left_on is None) != (right_on is None):
+            raise ValueError("join needs either on=, or both left_on= and right_on=")
+        keys = _names(left_on if on is None else on, "the key")
+        theirs = _names(right_on if on is None else on, "the key")
+        if len(keys) != len(theirs):
+            raise ValueError(f"left_on has {len(keys)} columns, but right_on has {len(theirs)}")
+        held = other._table if other._table.cached else Cache(other._table, None, None)
+        keyed, left = KeyedTable(held, theirs), self
+        if how == "inner":
+            left = self._then(Matched(self._table, keyed, keys))
+        return left._then(Join(left._table, keyed, keys, suffix))
+
+    @never_compiled
+    def lookup(self, keys: Any, *, on: str, missing: Literal["raise", "zeros"] = "raise") -> Batch:
+        """The rows whose column `on` has these keys. Thread-safe, for use in `transform=`.
+
+        Integer keys may have any shape, which then leads each tensor's. An absent key is a
+        `KeyError`, or with `missing="zeros"` gives zeros, empty lists and null strings. The first
+        call builds an index, and brings the table into memory unless it is cached.
+        """
+        if missing not in ("raise", "zeros"):
+            raise ValueError(f'missing must be "raise" or "zeros", not {missing!r}')
+        if not isinstance(on, str):
+            raise TypeError(f"on must be one column's name, not {on!r}. For several, use join.")
+        return self._source.lookup(on).batch(keys, with_zeros=missing == "zeros")
+
+    def sliding(
+        self,
+        length: int,
+        *,
+        by: str | Sequence[str] | None = None,
+        order_by: str | Sequence[str] | None = None,
+        stride: int = 1,
+        pad: bool = False,
+        static: str | Sequence[str] = (),
+    ) -> TableDataset:
+        """A row for each run of `length` rows in one series. Series come in order of `by`.
+
+        Numeric and time columns become `[B, length, ...]`, while `by` and `static` columns keep the
+        last row's value. With `pad`, the first window ends at a series' first row, zeros fill the
+        left, and a bool column `mask` marks real rows. Windows are gathered, never stored.
+        """
+        series, order, kept = (
+            ()
+            if given is None or (isinstance(given, list | tuple) and not given)
+            else _names(given, what)
+            for what, given in (("by", by), ("order_by", order_by), ("static", static))
+        )
+        length, stride = positive(length, "length"), positive(stride, "stride")
+        return self._then(Sliding(self._table, length, series, order, stride, bool(pad), kept))
+
     def split(
         self, fraction: float, *, by: str | Sequence[str] | None = None, seed: int = 0
     ) -> tuple[TableDataset, TableDataset]:
@@ -113,11 +188,7 @@ class TableDataset(Dataset[Batch]):
         """
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction}")
-        keys: tuple[Any, ...] = (
-            () if by is None else tuple(by) if isinstance(by, list | tuple) else (by,)
-        )
-        if by is not None and not (keys and all(isinstance(key, str) for key in keys)):
-            raise TypeError(f"by must be a column name or a list of them, not {by!r}")
+        keys = () if by is None else _names(by, "by")
         side = partial(Split, self._table, float(fraction), keys, operator.index(seed))
         return self._then(side(False)), self._then(side(True))
 
@@ -159,7 +230,7 @@ class TableDataset(Dataset[Batch]):
         return pl.concat([*self._frames()] or [pl.DataFrame(schema=self.schema)])
 
     def __len__(self) -> int:
-        if isinstance(self._table, Cache | Concat):
+        if isinstance(self._table, Cache | Concat | Join | Sliding):
             self._source.stored()  # so that a worker forked after this needs nothing of polars
         return len(self._source)
 
@@ -194,6 +265,13 @@ class TableDataset(Dataset[Batch]):
     def _frames(self) -> Iterator[pl.DataFrame]:
         table = self._source.current()
         return scan_in_order(table, table.schema.names())
+
+
+def _names(given: Any, what: str) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not (names and all(isinstance(name, str) for name in names)):
+        raise TypeError(f"{what} must be a column name or a list of them, not {given!r}")
+    return names
 
 
 def _check_version(version: object) -> None:

@@ -15,6 +15,7 @@ from tabload.batch.allocation import Allocate
 from tabload.batch.columns import convert_table
 from tabload.batch.group import BatchGroup
 from tabload.batch_source import BatchSource
+from tabload.dataset.lookup import Lookup
 from tabload.dataset.range_index import range_indexes
 from tabload.errors import TooLargeError
 from tabload.forking import require_polars
@@ -22,8 +23,9 @@ from tabload.hashing import derive_identity
 from tabload.indices import Rows, checked_rows
 from tabload.machine import available_bytes, format_bytes
 from tabload.plan.pushdown import unpruned
+from tabload.sampling.windows import WINDOW_BYTES
 from tabload.store.table import Stored
-from tabload.store.views import in_stores, stored_as
+from tabload.store.views import in_records, in_stores, stored_as
 from tabload.table import ColumnMetadata, Table, arrow_columns
 from tabload.waiting import Waits
 
@@ -42,6 +44,9 @@ class TableSource(BatchSource):
         self._current = table  # while no one store has the rows
         self._looked = self._opened = False
         self._storing = threading.RLock()
+        # An epoch that passes through mapped rows once lets their pages go, as a scan does.
+        self._is_passing_through, self._unforgotten = False, 0
+        self._lookups: dict[str, Lookup] = {}
         #: The table whose row groups decide a window's order, which loaded state may have fixed.
         self.grouped = table
 
@@ -74,13 +79,20 @@ class TableSource(BatchSource):
                 if not self.table.cached:
                     raise
                 _warn_of_paging(len(self) * self.row_bytes())
+        self._is_passing_through &= not randomly
         if randomly and self._stored is not None and self._stored.store.is_mapped:
             _warn_of_paging(self._stored.store.nbytes)
 
     def take(self, keys: Any, sizes: Sequence[int], allocate: Allocate) -> BatchGroup:
         stored, rows = self.stored(), checked_rows(keys, len(self))
         if stored is not None:
-            return stored.gather(rows, sizes, allocate)
+            group = stored.gather(rows, sizes, allocate)
+            if self._is_passing_through:
+                self._unforgotten += group.nbytes
+                if self._unforgotten > WINDOW_BYTES:
+                    self._unforgotten = 0
+                    stored.store.forget(0, stored.store.rows)
+            return group
         table, untouched = self.table, arrow_columns(self.table.metadata)
         columns = convert_table(self.frame(rows), untouched, lambda i: table.locate(int(rows[i])))
         return BatchGroup(columns, sizes, allocate)
@@ -92,6 +104,15 @@ class TableSource(BatchSource):
             return pl.DataFrame(schema=table.schema)
         return table.take(rows, table.schema.names())
 
+    def lookup(self, on: str) -> Lookup:
+        if on not in self._lookups:
+            require_polars()
+            with self._storing:
+                if on not in self._lookups:
+                    self.open(randomly=False)
+                    self._lookups[on] = Lookup(in_records(self.current()), on)
+        return self._lookups[on]
+
     def current(self) -> Table:
         """The cheapest table that has these rows now."""
         return self._current if self._stored is None else self._stored
@@ -101,6 +122,9 @@ class TableSource(BatchSource):
         return derive_identity(table.identity(), len(self), *_counted_columns(table))
 
     def stream(self, window_rows: int | None) -> Table | None:
+        if (stored := self.stored()) is not None and not stored.store.has_records:
+            self._is_passing_through = bool(window_rows) and stored.store.is_mapped
+            return None  # a window would hold copies of what it only points to
         return self.table if window_rows or self.uncached() else None
 
     def uncached(self) -> list[Table]:

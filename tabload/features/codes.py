@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tabload.errors import SchemaError
 from tabload.features.dtypes import innermost
 from tabload.features.encoder import Encoder, Json
-from tabload.features.key_table import KeyTable
 from tabload.hashing import hash_buckets
+from tabload.kernels.key_table import KeyTable
 from tabload.once import once
 
 NULL, UNSEEN = 1, 2  # and 0 is left for padding

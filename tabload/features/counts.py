@@ -11,7 +11,7 @@ import polars as pl
 from tabload.errors import SchemaError
 from tabload.features.codes import Lookup, elements, integer_type, joined
 from tabload.features.encoder import Encoder, Json
-from tabload.features.key_table import KeyTable
+from tabload.kernels.key_table import KeyTable
 
 _PATIENCE_SECONDS = 0.003  # for another thread that is counting the same column
 

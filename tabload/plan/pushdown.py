@@ -120,8 +120,9 @@ def _below(step: Step, conditions: Sequence[_Condition]) -> list[_Condition]:
         return list(conditions)
     found = []
     for one in (one for one in conditions if all(name in step.schema for name in one.columns)):
-        if all(step.input_column(name) is not None for name in one.columns) or not any(
-            operations(expr).may_include({_FUNCTION}) for expr in step.expressions
+        if all(step.input_column(name) is not None for name in one.columns) or (
+            step.expressions
+            and not any(operations(expr).may_include({_FUNCTION}) for expr in step.expressions)
         ):
             operator = step.operator(one.columns)
             found.append(

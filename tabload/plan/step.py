@@ -55,6 +55,8 @@ class Step(Table):
     tag: ClassVar[str]
     #: True for a disk cache, since a hit must not evaluate earlier steps.
     hides_parent = False
+    #: True if, after a cache, its own columns are gathered from a store and so never copied.
+    is_gathered = False
     # These follow from which methods a subclass overrides, so that none can be forgotten.
     keeps_rows: ClassVar[bool]  # its row i is its input's row i
     keeps_values: ClassVar[bool]
@@ -255,15 +257,18 @@ class Step(Table):
 
     def view(self) -> View | None:
         names: dict[str, Any] = {name: name for name in self.schema}
-        steps, rows = list(self.steps()), None
+        steps, rows = list(self.steps(until=lambda step: step.is_gathered)), None
         for step in steps:
             names = {name: step.input_column(column) for name, column in names.items()}
-            if None in names.values() or not step.cached:
+            if None in names.values():
                 return None
+        if not self.cached:
+            return None
         for step in steps:
-            if not step.keeps_rows:
+            if not step.keeps_rows and not (step.streams and len(step) == len(step.input)):
                 rows = step.input_rows(np.arange(len(step)) if rows is None else rows)
-        return View(steps[-1].input, names, rows)
+                step.drop()  # the view has the rows' numbers now
+        return View(steps[-1].input if steps else self, names, rows)
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         made = 0.0

@@ -36,6 +36,8 @@ class Store:
     #: Whether it is mapped from disk, and the entry of a cache that it is the whole of.
     is_mapped = False
     folder: Path | None = None
+    #: False for one that only points into others, and so cannot be joined end to end.
+    has_records = True
 
     def __init__(self, layout: Layout, rows: int, regions: Mapping[str, Region]) -> None:
         self.layout = layout
@@ -63,6 +65,11 @@ class Store:
     @property
     def nbytes(self) -> int:
         return sum(self.sizes.values())
+
+    @once
+    def gathered_bytes(self) -> int:
+        """The size of all its rows, were they gathered."""
+        return self.nbytes if self.has_records else sum(map(self.column_bytes, self.layout.columns))
 
     def column_bytes(self, name: str) -> int:
         total, pending = 0, [self.layout.columns[name]]

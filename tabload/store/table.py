@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -48,9 +48,15 @@ class Stored(Source):
         self._schema = pl.Schema({name: whole[ours] for name, ours in self.columns.items()})
         self._untouched = arrow_columns(metadata)
         self._chosen = None if rows is None else Region(rows.view(np.uint8))
-        self._scan_rows = max(_GROUP_BYTES * store.rows // max(store.nbytes, 1), 1)
+        self._scan_rows = max(_GROUP_BYTES * store.rows // max(store.gathered_bytes, 1), 1)
         self._offsets = np.append(np.arange(0, self.rows, self._scan_rows), self.rows)
         self._widths: dict[str, float] | None = None  # another table's estimates, by column
+
+    def __copy__(self) -> Self:
+        """Not through `__getstate__`, which works the identity out."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_identity": self.identity(), "_locate": nowhere}
@@ -75,7 +81,9 @@ class Stored(Source):
         columns = {name: self.columns[ours] for name, ours in view.columns.items()}
         same_columns = [*columns.items()] == [*self.columns.items()]
         if view.rows is None and same_columns and table.metadata == self.metadata:
-            return self
+            same = copy.copy(self)
+            same._identity = table.identity  # a filter counts even if it keeps every row
+            return same
         rows = view.rows
         if self._chosen is not None:
             rows = self.store_rows(np.arange(self.rows) if rows is None else rows)

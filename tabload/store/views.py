@@ -5,7 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from tabload.plan.concat import Concat
+from tabload.plan.join import Join
+from tabload.plan.step import Step
 from tabload.store.joined import JoinedStore
+from tabload.store.linked import LinkedStore
 from tabload.store.memory import materialise
 from tabload.store.table import Stored
 from tabload.table import Table
@@ -19,6 +22,9 @@ def stored_as(table: Table) -> Stored | None:
         return None
     if isinstance(view.table, Concat):
         whole = _joined(view.table, map(stored_as, view.table.inputs))
+    elif isinstance(view.table, Join):
+        left = stored_as(view.table.input)
+        whole = None if left is None else _linked(view.table, left)
     else:
         whole = stored_as(view.table)
     return None if whole is None else whole.viewed(view, table)
@@ -26,6 +32,12 @@ def stored_as(table: Table) -> Stored | None:
 
 def in_stores(table: Table) -> Table:
     """A table that is cheap to read at random. Only what no store holds yet is copied to memory."""
+    if (stored := stored_as(table)) is not None:
+        return stored
+    if isinstance(table, Join) and isinstance(left := in_stores(table.input), Stored):
+        return _linked(table, left)
+    if table.cached and isinstance(table, Step) and any(map(_is_gathered, table.steps())):
+        return table  # its later steps run on each batch
     view = table.view()
     if isinstance(table, Concat) and any(part.cached for part in table.inputs):
         parts = [materialise(p) if (s := stored_as(p)) is None else s for p in table.inputs]
@@ -36,8 +48,23 @@ def in_stores(table: Table) -> Table:
     return materialise(table)
 
 
+def _is_gathered(step: Step) -> bool:
+    return step.is_gathered or (isinstance(step.input, Stored) and not step.input.store.has_records)
+
+
+def in_records(table: Table) -> Stored:
+    """The table in a store of its own values. It is copied to memory unless it is in one."""
+    stored = stored_as(table)
+    return stored if stored is not None and stored.store.has_records else materialise(table)
+
+
+def _linked(join: Join, left: Stored) -> Stored:
+    store = LinkedStore(join, left, in_records(join.other.table))
+    return Stored(store, join.metadata, join.identity, join.locate)
+
+
 def _joined(concat: Concat, found: Iterable[Stored | None]) -> Stored | None:
-    parts = [part for part in found if part is not None]
+    parts = [part for part in found if part is not None and part.store.has_records]
     if len(parts) < len(concat.inputs) or any(
         (part.store.layout.schema, part.columns) != (parts[0].store.layout.schema, parts[0].columns)
         for part in parts

@@ -17,7 +17,7 @@ FILES, ROWS = 12, 2000
 TOTAL = sum(range(FILES * ROWS))
 
 # Each builder notes the rows that it computes. Its first call waits until its peers have begun, and
-# a builder that is named in the `stall` file never ends its second file.
+# a builder that is named in the `stall` file stops: at once, or if alone once it has a segment.
 BUILD = """
     import os, pathlib, sys, time
     import tabload as tl
@@ -32,7 +32,7 @@ BUILD = """
             file.write(f"{frame['id'][0]} {len(frame)}\\n")
         while len(list(root.glob("*.rows"))) < peers:
             time.sleep(0.01)
-        if (root / f"{name}.stall").exists() and any((root / sys.argv[3]).glob("*.segment")):
+        if (root / f"{name}.stall").exists() and (peers > 1 or any(root.glob("*/*.segment"))):
             (root / f"{name}.pid").write_text(str(os.getpid()))
             time.sleep(100)
         time.sleep(0.05)
@@ -115,15 +115,15 @@ def test_two_nodes_with_a_directory_each_agree(root):
 
 def test_a_dead_nodes_segments_are_taken_over(root):
     (root / "b.stall").touch()
-    survivor, killed = nodes(root, ["cache", "cache"])
+    launchers = nodes(root, ["cache", "cache"])
     try:
         kill_when_stalled(root, "b")
-        killed.communicate()
         while not (root / "a.total").exists() or not (root / "a.total").read_text():
             time.sleep(0.01)
     finally:
-        survivor.terminate()  # or it would wait for the other node
-        survivor.communicate()
+        for launcher in launchers:  # each would wait for the other node
+            with launcher:
+                launcher.kill()
     assert total(root, "a") == TOTAL
     assert set(computed(root, "a")) & set(computed(root, "b"))
     assert len(list((root / "cache").glob("*/*.segment"))) == FILES

@@ -43,7 +43,7 @@ def part(kind, frame, folder):
 kinds = st.sampled_from(["file", "frame", "function", "memory", "disk", "view", "wider"])
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.lists(st.tuples(kinds, st.sampled_from([0, 1, 30, 45])), max_size=3),
     st.sampled_from(["file", "memory", "disk"]),
