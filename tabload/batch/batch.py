@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import polars as pl
+import pyarrow as pa
 import torch
 
 from tabload.batch.moving import move
+from tabload.batch.picking import count_rows, pick_rows
 from tabload.internals.torch import pytree
+
+_ROW_KEYS = (torch.Tensor, slice, list, range, np.ndarray, pa.Array, pa.ChunkedArray, pl.Series)
 
 
 class Batch(OrderedDict[str, Any]):
     """Columns by name: tensors, `Ragged` lists, nested dicts and Arrow arrays, row for row.
 
+    `batch[name]` is a column. A slice, a mask or indices give a `Batch` of those rows.
     It holds nothing but its items, so `Batch(mapping)` restores one whole.
     """
 
@@ -24,17 +30,24 @@ class Batch(OrderedDict[str, Any]):
     __ne__ = dict.__ne__
     __repr__ = dict.__repr__
 
+    # `__missing__` alone would cost names nothing, but it never sees lists, arrays or slices.
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is str or not isinstance(key, _ROW_KEYS):
+            return dict.__getitem__(self, key)  # torch.compile cannot trace an alias of this
+        return Batch(pick_rows(self, key))
+
     def __missing__(self, key: object) -> Any:
         if isinstance(key, int):  # torch's default_collate asks for item 0
             raise KeyError(
                 f"{key}: a Batch is indexed by column name. Under torch's own DataLoader it is "
-                "already collated, so pass a collate_fn that returns its argument."
+                "already collated, so pass a collate_fn that returns its argument. For one row, "
+                f"use batch[[{key}]]."
             )
         raise KeyError(f"no column {key!r}; the batch has {list(self)}")
 
     @property
     def num_rows(self) -> int:
-        return _count_rows(self) or 0
+        return count_rows(self) or 0
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> Batch:
         """The batch on `device`. Arrow columns stay on the host.
@@ -53,16 +66,6 @@ class Batch(OrderedDict[str, Any]):
 
     def copy(self) -> Batch:
         return Batch(self)
-
-
-def _count_rows(column: Any) -> int | None:
-    if isinstance(column, Mapping):
-        column = tuple(column.values())
-    if isinstance(column, tuple):
-        return next((rows for rows in map(_count_rows, column) if rows is not None), None)
-    if isinstance(column, str | bytes) or getattr(column, "ndim", 1) == 0:
-        return None
-    return len(column) if hasattr(column, "__len__") else None
 
 
 pytree.register_pytree_node(

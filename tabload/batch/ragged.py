@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
+from tabload.batch.choice import Choice, choose, out_of_range
 from tabload.batch.moving import move
+from tabload.indices import positive
 from tabload.internals.torch import pytree
 
 
@@ -39,6 +42,23 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    # There is no `__iter__`, or Lightning would take the first list's length for the batch's size.
+    # A `for` loop works without one.
+    def __getitem__(self, key: Any) -> Any:
+        """One list's tensor for an integer, and a `Ragged` for a slice, a mask or indices.
+
+        An integer, and a slice without a step, give views of `values`. The others copy.
+        """
+        if isinstance(key, torch.Tensor | np.ndarray | np.generic) and key.ndim == 0:
+            key = key.item()
+        if not isinstance(key, int) or isinstance(key, bool):
+            return self._take(choose(key, len(self)))
+        if not -len(self) <= key < len(self):
+            raise out_of_range(key, len(self))
+        row = key % len(self)
+        start, stop = self.offsets[row : row + 2].tolist()
+        return self.values[start:stop]
+
     def __repr__(self) -> str:
         return f"Ragged(values={self.values!r}, offsets={self.offsets!r})"
 
@@ -54,6 +74,10 @@ class Ragged:
     def lengths(self) -> torch.Tensor:
         return self.offsets.diff()
 
+    def tolist(self) -> list[list[Any]]:
+        items, offsets = self.values.tolist(), self.offsets.tolist()
+        return list(map(items.__getitem__, map(slice, offsets, offsets[1:])))
+
     def to_padded(
         self,
         length: int | None = None,
@@ -61,14 +85,16 @@ class Ragged:
         side: Literal["left", "right"] = "right",
         keep: Literal["first", "last"] = "first",
         value: float = 0,
+        multiple_of: int = 1,
     ) -> torch.Tensor:
         """A `[B, length, ...]` tensor; by default as wide as the longest list.
 
         Short lists are filled with `value` on `side`. Long ones keep their first or last items.
+        `multiple_of` rounds `length` up, so that compiled code sees fewer shapes.
         """
         if keep not in ("first", "last"):
             raise ValueError(f"keep must be 'first' or 'last', not {keep!r}")
-        kept, places = self._places(length, side)
+        kept, places = self._places(length, side, multiple_of)
         padded = self.values.new_full((*places.shape, *self.values.shape[1:]), value)
         if not len(self.values):
             return padded
@@ -82,10 +108,14 @@ class Ragged:
         return merged if values is self.values else merged.view(self.values.dtype)
 
     def mask(
-        self, length: int | None = None, *, side: Literal["left", "right"] = "right"
+        self,
+        length: int | None = None,
+        *,
+        side: Literal["left", "right"] = "right",
+        multiple_of: int = 1,
     ) -> torch.Tensor:
         """`[B, length]`: True where `to_padded` with the same arguments holds an item."""
-        kept, places = self._places(length, side)
+        kept, places = self._places(length, side, multiple_of)
         return (places >= 0) & (places < kept[:, None])
 
     def to_nested(self) -> torch.Tensor:
@@ -99,7 +129,23 @@ class Ragged:
     def pin_memory(self) -> Ragged:
         return Ragged(self.values.pin_memory(), self.offsets.pin_memory())
 
-    def _places(self, length: int | None, side: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def _take(self, rows: Choice) -> Ragged:
+        """The lists at `rows`, which are on the device of `offsets`."""
+        if isinstance(rows, slice):
+            offsets = self.offsets[rows.start : rows.stop + 1]
+            start, stop = torch.stack([offsets[0], offsets[-1]]).tolist()
+            return Ragged(self.values[start:stop], offsets - start)
+        starts = self.offsets.index_select(0, rows)
+        lengths = self.offsets.index_select(0, rows + 1) - starts
+        offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        # All the items of a list move by the same distance.
+        moves = (starts - offsets[:-1]).repeat_interleave(lengths)
+        items = moves + torch.arange(len(moves), device=moves.device)
+        return Ragged(take(self.values, items.to(self.values.device)), offsets)
+
+    def _places(
+        self, length: int | None, side: str, multiple_of: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """How many items each row keeps, and each cell's position among them."""
         if side not in ("left", "right"):
             raise ValueError(f"side must be 'left' or 'right', not {side!r}")
@@ -108,6 +154,7 @@ class Ragged:
             length = int(lengths.max()) if len(self) else 0
         if length < 0:
             raise ValueError(f"length must not be negative, but is {length}")
+        length += -length % positive(multiple_of, "multiple_of")
         kept = lengths.clamp(max=length)
         places = torch.arange(length, device=kept.device).expand(len(self), length)
         return kept, places if side == "right" else places - (length - kept)[:, None]
@@ -117,6 +164,16 @@ Ragged._starts = property(lambda ragged: ragged.starts, lambda ragged, _: None)
 
 #: torch cannot index wide unsigned tensors, so their bits are moved as signed ones.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def take(tensor: torch.Tensor, rows: Choice) -> torch.Tensor:
+    """Those rows of a tensor of any dtype."""
+    if isinstance(rows, slice):
+        return tensor[rows]
+    if tensor.dtype in SIGNED:
+        return tensor.view(SIGNED[tensor.dtype]).index_select(0, rows).view(tensor.dtype)
+    return tensor.index_select(0, rows)
+
 
 pytree.register_pytree_node(
     Ragged,

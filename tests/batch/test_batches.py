@@ -141,11 +141,14 @@ def test_a_batch_compares_and_prints_as_a_dict():
 
 
 def test_a_compiled_function_takes_and_makes_batches():
-    def step(batch):
-        return tl.Batch(batch.to("cpu"), padded=batch["l"].to_padded(2) * batch.num_rows)
+    def step(batch, rows):
+        padded = batch["l"].to_padded(1, multiple_of=2) * batch.num_rows
+        return tl.Batch(batch.to("cpu"), padded=padded, picked=tl.Batch(x=padded)[1:][rows]["x"])
 
-    result = torch.compile(step, backend="eager", fullgraph=True)(tl.Batch(l=ragged([[1], [2, 3]])))
+    compiled = torch.compile(step, backend="eager", fullgraph=True)
+    result = compiled(tl.Batch(l=ragged([[1], [2, 3]])), torch.tensor([-1, 0]))
     assert (type(result), result["padded"].tolist()) == (tl.Batch, [[2, 0], [4, 6]])
+    assert result["picked"].tolist() == [[4, 6], [4, 6]]
 
 
 def ragged(lists, dtype=torch.int64, shape=()):
