@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import polars as pl
 
 from tabload.features.dtypes import family, holds, innermost, typed_nulls
+from tabload.features.elements import map_elements, with_elements
 from tabload.features.encoder import Encoder
 from tabload.features.expressions import with_casts
 from tabload.internals.polars import pipe_one
@@ -50,12 +52,16 @@ def cast_and_encode(
         return encoder.expr(source, dtype)
     name, dtype = source.meta.output_name(), typed_nulls(dtype, trained)
     source = source.cast(dtype)
-    if trained.is_float() and dtype.is_numeric() and trained != pl.Float64:
+    stored, given = innermost(trained), innermost(dtype)
+    if stored.is_float() and given.is_numeric() and stored != pl.Float64:
         # 0.1 is below a bucket's edge at the float32 nearest to it, unless it is rounded too.
-        rounded = source.cast(trained)
-        source = pl.when(rounded.is_finite()).then(rounded.cast(pl.Float64)).otherwise(source)
+        if dtype.is_nested():
+            source = map_elements(source, dtype, partial(_round, stored), pl.Float64)
+        else:
+            rounded = source.cast(stored)
+            source = pl.when(rounded.is_finite()).then(rounded.cast(pl.Float64)).otherwise(source)
     encoded = encoder.expr(source, dtype)
-    if innermost(dtype) != pl.Null and family(innermost(dtype)) != family(innermost(trained)):
+    if given != pl.Null and family(given) != family(stored):
         _warn_of_type(name, dtype, trained)
     return encoded
 
@@ -92,10 +98,19 @@ def compute_and_encode(
     return pl.when(*fits).then(exact).otherwise(encoded)
 
 
+def _round(stored: pl.DataType, numbers: pl.Series) -> pl.Series:
+    rounded = numbers.cast(stored).cast(pl.Float64)
+    return rounded.zip_with(rounded.is_finite(), numbers.cast(pl.Float64))
+
+
 def _fits(source: pl.Expr, given: pl.DataType, trained: pl.DataType) -> pl.Expr:
     stored = source.cast(trained, strict=False)
     if trained.is_float():
         return stored.is_finite().eq_missing(source.is_finite())
+    if innermost(trained).is_float():
+        after = map_elements(stored, trained, pl.Series.is_finite, pl.Boolean)
+        before = map_elements(source, given, pl.Series.is_finite, pl.Boolean)
+        return after.cast(with_elements(given, pl.Boolean), strict=False).eq_missing(before)
     return stored.cast(given, strict=False).eq_missing(source)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tabload.errors import SchemaError
 from tabload.features.dtypes import innermost
+from tabload.features.elements import replace_elements, with_elements
 from tabload.features.encoder import Encoder, Json
 from tabload.hashing import hash_buckets
 from tabload.kernels.key_table import KeyTable
@@ -34,13 +35,6 @@ def key_type(name: str, dtype: pl.DataType) -> type[pl.DataType]:
         f"column {name!r} ({dtype}) holds neither strings nor integers. Cast it, or use "
         "QuantileBuckets for measurements."
     )
-
-
-def with_elements(dtype: Any, inner: type[pl.DataType]) -> pl.DataType:
-    """`inner`, in the same lists as `dtype`."""
-    if isinstance(dtype, pl.Array):
-        return pl.Array(with_elements(dtype.inner, inner), dtype.size)
-    return pl.List(with_elements(dtype.inner, inner)) if isinstance(dtype, pl.List) else inner()
 
 
 def integer_type(lowest: int, highest: int) -> type[pl.DataType]:
@@ -66,10 +60,6 @@ def joined(*parts: pl.Series) -> pl.Series:
     return pl.concat([pl.Series(dtype=dtype), *(part.cast(dtype) for part in filled)], rechunk=True)
 
 
-def elements(lists: pl.Series) -> pl.Series:
-    return lists.explode(empty_as_null=False, keep_nulls=False)
-
-
 class _Coder(Encoder):
     """Codes the values of a column, keeping the shape of its lists."""
 
@@ -82,23 +72,13 @@ class _Coder(Encoder):
         """Write the codes of a flat column."""
 
     def __call__(self, values: pl.Series) -> pl.Series:
-        return pl.Series(values.name, self._codes(values))
+        return replace_elements(self._codes, values)
 
-    def _codes(self, values: pl.Series) -> pa.Array:
-        if not values.dtype.is_nested():
-            # polars takes this memory over, and a loose stack holds it, both without a copy.
-            codes = pa.allocate_buffer(8 * len(values))
-            self._write(values, np.frombuffer(codes, np.int64))
-            return pa.Array.from_buffers(pa.int64(), len(values), [None, codes])
-        # Unnamed, since a Series looks itself up by name, and that may read as a pattern.
-        values = values.alias("")
-        if isinstance(values.dtype, pl.Array):
-            lists = pl.Series("", self._codes(values.arr.to_list()))
-            return lists.list.to_array(values.dtype.size).to_arrow()
-        offsets = np.zeros(len(values) + 1, np.int64)
-        np.cumsum(values.list.len().fill_null(0).to_numpy(), out=offsets[1:], dtype=np.int64)
-        nulls = values.is_null().rechunk().to_arrow() if values.has_nulls() else None
-        return pa.LargeListArray.from_arrays(offsets, self._codes(elements(values)), mask=nulls)
+    def _codes(self, keys: pl.Series) -> pl.Series:
+        # polars takes this memory over, and a loose stack holds it, both without a copy.
+        codes = pa.allocate_buffer(8 * len(keys))
+        self._write(keys, np.frombuffer(codes, np.int64))
+        return pl.Series(keys.name, pa.Array.from_buffers(pa.int64(), len(keys), [None, codes]))
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ class _Fit:
             names = Counter(key for _, outputs in self.inputs for key in outputs)
             if twice := [key for key, count in names.items() if count > 1]:
                 raise SchemaError(f"{name!r} has several inputs named {twice}. Alias or drop some.")
-            columns = _types(data, feature._inputs, name)
+            columns = _types(data, feature._inputs, name, feature._takes_stacks)
         except pl.exceptions.PolarsError as error:
             raise unsuitable(name, error, schema) from error
         self.training = TrainingInputs.of(self.inputs, schema, columns)
@@ -152,11 +152,18 @@ def _check_table(data: object) -> None:
         )
 
 
-def _types(data: TableDataset | pl.DataFrame, inputs: list[pl.Expr], name: str) -> pl.Schema:
+def _types(
+    data: TableDataset | pl.DataFrame, inputs: list[pl.Expr], name: str, takes_stacks: bool
+) -> pl.Schema:
     """The schema that a feature's inputs give. Warns if a selector took in a pandas index."""
     if isinstance(data, pl.DataFrame):
         return data.lazy().select(inputs).collect_schema()
     chosen = data.select(*inputs)
+    if not takes_stacks and (stack := next(iter(chosen.stacks), None)) is not None:
+        raise SchemaError(
+            f"in {name!r}, {stack!r} is a stack, whose columns would share one set of statistics. "
+            f"Fit on {chosen.stacks[stack]} first, then stack them: tl.stack(feature.exprs())."
+        )
     for index in (key for key, known in chosen._table.metadata.items() if known.pandas_index):
         warnings.warn(
             f"in {name!r}, a selector matches {index!r}, which is a pandas index and probably "

@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from tabload.errors import SchemaError
-from tabload.features.codes import Lookup, elements, integer_type, joined
+from tabload.features.codes import Lookup, integer_type, joined
+from tabload.features.elements import elements
 from tabload.features.encoder import Encoder, Json
 from tabload.kernels.key_table import KeyTable
 
@@ -84,10 +85,7 @@ class Counts:
         self._counting = threading.Lock()
 
     def scan(self, values: pl.Series) -> None:
-        values = values.alias("value")
-        while values.dtype.is_nested():
-            values = elements(values)
-        values, amounts = values.cast(self._dtype), None
+        values, amounts = elements(values).alias("value").cast(self._dtype), None
         if not self._counting.acquire(timeout=_PATIENCE_SECONDS):
             # Count meanwhile, so that only the distinct values wait for their turn.
             own = KeyTable(self._dtype)

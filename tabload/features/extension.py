@@ -10,7 +10,8 @@ import polars as pl
 from tabload.dataset import TableDataset
 from tabload.errors import SchemaError, StateError
 from tabload.features.categorical import Vocabulary
-from tabload.features.codes import Lookup, key_type, with_elements
+from tabload.features.codes import Lookup, key_type
+from tabload.features.elements import with_elements
 from tabload.features.encoder import Encoder, Json
 from tabload.features.feature import parse
 from tabload.features.fitted import Fitted

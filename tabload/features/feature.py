@@ -22,6 +22,7 @@ class Feature(ABC):
     """The interface of every feature. `Features.fit` returns fitted copies."""
 
     _reads_rows = True
+    _takes_stacks = True
 
     def __init__(self, inputs: Sequence[str | pl.Expr], *, shared: bool = False) -> None:
         if not inputs:

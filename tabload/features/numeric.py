@@ -16,6 +16,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tabload.errors import SchemaError
+from tabload.features.dtypes import innermost
+from tabload.features.elements import elements, map_elements
 from tabload.features.encoder import Encoder, Json, Learner
 from tabload.features.feature import Feature, at_least
 
@@ -30,7 +32,11 @@ class Standardize(Feature):
     Nulls, NaN and infinities take no part in the fit, and pass through unless `fill` replaces them
     (0 is the mean). A constant column is only centred. The arithmetic is in float64, and the result
     is of `dtype`: `pl.Float32` or `pl.Float64`.
+
+    A column of lists or arrays has one mean and scale, over all its items, and keeps its shape.
     """
+
+    _takes_stacks = False
 
     def __init__(
         self,
@@ -76,7 +82,11 @@ class QuantileBuckets(Feature):
 
     Tied values make for fewer buckets. Nulls and NaN get the code after the last bucket. The edges
     are exact up to 524,288 finite values in a column; past that, each is within 0.1% of its rank.
+
+    A column of lists or arrays has one set of edges, over all its items, and keeps its shape.
     """
+
+    _takes_stacks = False
 
     def __init__(self, *inputs: str | pl.Expr, buckets: int) -> None:
         super().__init__(inputs)
@@ -108,10 +118,11 @@ class QuantileBuckets(Feature):
 
 
 def _check_numeric(name: str, dtype: pl.DataType) -> None:
-    if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)):
+    inner = innermost(dtype)
+    if not (inner.is_numeric() or inner in (pl.Boolean, pl.Null)):
         raise SchemaError(
-            f"column {name!r} ({dtype}) does not hold plain numbers. Give an expression that "
-            "makes some (a cast, .dt.epoch()), or use a Vocabulary for categories."
+            f"column {name!r} ({dtype}) holds neither numbers nor lists of them. Give an "
+            "expression that makes some (a cast, .dt.epoch()), or use a Vocabulary for categories."
         )
 
 
@@ -125,6 +136,9 @@ class _Scale(Encoder):
     def expr(self, source: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         _check_numeric(name := source.meta.output_name(), dtype)
         result = getattr(pl, self.dtype)
+        if dtype.is_nested():
+            scale = partial(self._checked, name)
+            return map_elements(source, dtype, scale, result, fill_arrays=self.fill is not None)
         # Integers and decimals are below 2**128, and most stop at 2**64.
         wide = dtype in (pl.Int128, pl.UInt128, pl.Decimal)
         largest = 2.0 ** (128 if wide else 64)
@@ -167,6 +181,8 @@ class _Edges(Encoder):
 
     def expr(self, source: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         _check_numeric(source.meta.output_name(), dtype)
+        if dtype.is_nested():
+            return map_elements(source, dtype, self._codes, pl.Int64, fill_arrays=True)
         return source.map_batches(self._codes, pl.Int64, is_elementwise=True)
 
     def _codes(self, values: pl.Series) -> pl.Series:
@@ -190,7 +206,7 @@ class _Blocks(ABC):
     def _add(self, block: Floats) -> None: ...
 
     def scan(self, values: pl.Series) -> Floats:
-        numbers = values.cast(pl.Float64).to_numpy()
+        numbers = elements(values).cast(pl.Float64).to_numpy()
         return numbers if (finite := np.isfinite(numbers)).all() else numbers[finite]
 
     def update(self, numbers: Floats) -> None:
