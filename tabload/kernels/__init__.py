@@ -12,6 +12,7 @@ __all__ = [
     "ROUNDS",
     "Fields",
     "gather",
+    "gather_runs",
     "gather_spans",
     "hash_keys",
     "interleave",
@@ -40,6 +41,7 @@ except ImportError:
 
 NATIVE = _chosen is not fallback
 gather = _chosen.gather
+gather_runs = _chosen.gather_runs
 gather_spans = _chosen.gather_spans
 interleave = _chosen.interleave
 join = _chosen.join

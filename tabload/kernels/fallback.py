@@ -44,6 +44,25 @@ def gather(records: Array | Joined, stride: int, indices: Array, fields: Fields)
         _bytes(column).reshape(len(rows), width)[:] = rows[:, offset : offset + width]
 
 
+def gather_runs(
+    records: Array | Joined, stride: int, starts: Array, counts: Array, length: int, fields: Fields
+) -> None:
+    """Give each run `length` values in each column: zeros, then its `counts[i]` records' fields."""
+    if len(counts) != len(starts) or length < 1:
+        raise ValueError("each run needs a start, a count and a positive length")
+    joined = _joined(records, stride)
+    _table(np.empty(0), stride, len(starts) * length, fields)
+    if (
+        (counts < 0) | (counts > length) | (starts < 0) | (starts > joined.starts[-1] - counts)
+    ).any():
+        raise IndexError("a run is out of range")
+    rows = np.zeros((len(starts), length, stride), np.uint8)
+    positions = span_positions(starts, np.append(0, counts.cumsum()))
+    rows[np.arange(length)[::-1] < counts[:, None]] = _take(joined, positions)
+    for offset, width, column in fields:
+        _bytes(column).reshape(*rows.shape[:2], width)[:] = rows[..., offset : offset + width]
+
+
 def interleave(records: Array, stride: int, fields: Fields) -> None:
     """Copy each column into its field of every record."""
     table = _table(records, stride, records.nbytes // max(stride, 1), fields)

@@ -29,6 +29,10 @@ from tabload.once import once
 from tabload.region import Bytes, Region
 from tabload.store.layout import LENGTH, START, Layout, Part, nulls_name, records_name
 
+_Tensor = tuple[
+    int, tuple[int, ...], np.dtype[np.generic]
+]  # its offset, and a row's shape and type
+
 
 class Store:
     """A table laid out for gathering. Nothing is lost: nulls and decimals are still there."""
@@ -46,7 +50,7 @@ class Store:
         self.sizes = {name: len(region.data) for name, region in regions.items()}
 
     @once
-    def _tensors(self) -> dict[str, tuple[int, tuple[int, ...], np.dtype[np.generic]]]:
+    def _tensors(self) -> dict[str, _Tensor]:
         """Most columns can go straight into their tensors, without passing through Arrow."""
         return {
             name: (leaf.offset, element(part.type)[1], leaf.dtype)
@@ -114,15 +118,34 @@ class Store:
             made |= convert_arrays(arrays, untouched, locate)
 
         group = BatchGroup(made, sizes, allocate)
-        fields = tuple(
-            (offset, math.prod(shape) * dtype.itemsize, group.columns[name])
-            for name, (offset, shape, dtype) in tensors.items()
-        )
-        if fields:
+        if fields := _fields(tensors, group):
             kernels.gather(self._records(0), self.layout.strides[0], rows, fields)
         for name, part in ragged.items():
             starts, out = spans[part.number][0], group.columns[name].values
             self._gather_items(part, starts, made[name].offsets, out)
+        return group
+
+    def has_tensor(self, name: str) -> bool:
+        """Whether a column is stored just as its tensor holds it."""
+        return name in self._tensors
+
+    def gather_runs(
+        self,
+        starts: Rows,
+        counts: Rows,
+        length: int,
+        columns: Mapping[str, str],
+        sizes: Sequence[int],
+        allocate: Allocate,
+    ) -> BatchGroup:
+        """Runs of rows, each padded on the left to `length`, of columns that `has_tensor`."""
+        tensors = {name: self._tensors[ours] for name, ours in columns.items()}
+        blanks = {
+            n: Blank((len(starts), length, *s), dtype) for n, (_, s, dtype) in tensors.items()
+        }
+        group = BatchGroup(blanks, sizes, allocate)
+        stride, fields = self.layout.strides[0], _fields(tensors, group)
+        kernels.gather_runs(self._records(0), stride, starts, counts, length, fields)
         return group
 
     def arrays(self, rows: Rows, columns: Sequence[str]) -> list[pa.Array]:
@@ -212,6 +235,13 @@ class Store:
         found, places = self._null_bytes(part, places, records())
         bits: Array = (found >> (places.astype(np.uint8) & 7)) & 1
         return bits.view(bool)
+
+
+def _fields(tensors: Mapping[str, _Tensor], group: BatchGroup) -> kernels.Fields:
+    return tuple(
+        (offset, math.prod(shape) * dtype.itemsize, group.columns[name])
+        for name, (offset, shape, dtype) in tensors.items()
+    )
 
 
 def _with_fields(parts: Sequence[Part]) -> Iterator[Part]:

@@ -74,12 +74,19 @@ class SlidingStore(Store):
     ) -> BatchGroup:
         (ends, starts), length = self._runs.ends(rows), self._runs.length
         static, sliding, masks = self._divided(columns)
-        last = self._base.store_rows(ends)
-        groups = [self._base.store.gather(last, static, untouched, sizes, allocate, locate)]
+        store, groups = self._base.store, []
+        if static:
+            last = self._base.store_rows(ends)
+            groups.append(store.gather(last, static, untouched, sizes, allocate, locate))
         if masks:
             mask = self._mask(ends, starts)
             groups.append(BatchGroup(dict.fromkeys(masks, mask), sizes, allocate))
-        if sliding:
+        if sliding and self._base.has_every_row and all(map(store.has_tensor, sliding.values())):
+            counts = np.minimum(ends - starts + 1, length)
+            groups.append(
+                store.gather_runs(ends + 1 - counts, counts, length, sliding, sizes, allocate)
+            )
+        elif sliding:
             flat, longer = self._every_row(ends, starts), [size * length for size in sizes]
             group = self._padded.gather(
                 flat, sliding, (), longer, allocate, lambda row: locate(row // length)

@@ -189,3 +189,24 @@ def test_joined_buffers_check_their_bounds(kernel):
         kernel.gather(joined, 4, i64(0), ((0, 4, out),))
     with pytest.raises(ValueError, match="one shift"):
         kernel.shift(joined, i64(0), i64(0), i64(0))
+
+
+@either
+@given(st.lists(st.integers(0, 40), max_size=4), lengths, st.integers(1, 60), seeds)
+def test_runs(kernel, widths, lengths, length, seed):
+    layout, stride = places(widths, seed % 2)
+    parts = tuple(noise(seed + i, count, stride) for i, count in enumerate(lengths))
+    random, whole = np.random.default_rng(seed), np.concatenate(parts)
+    starts = random.integers(0, len(whole), 9, endpoint=True)
+    counts = np.minimum(random.integers(0, 2 * length, 9).clip(0, length), len(whole) - starts)
+    expected = np.zeros((9, length, stride), np.uint8)
+    for run, start, count in zip(expected, starts, counts, strict=True):
+        run[length - count :] = whole[start : start + count]
+    for records in (whole, kernel.join(parts, stride)):
+        fields = tuple((at, width, noise(0, 9, length, width)) for at, width in layout)
+        kernel.gather_runs(records, stride, starts, counts, length, fields)
+        for at, width, column in fields:
+            assert np.array_equal(column, expected[..., at : at + width])
+        for start, count in [(len(whole), 1), (-1, 1), (0, length + 1), (0, -1)]:
+            with pytest.raises(IndexError):
+                kernel.gather_runs(records, stride, i64(start), i64(count), length, ())
