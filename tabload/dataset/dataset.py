@@ -143,9 +143,9 @@ class TableDataset(Dataset[Batch]):
     def lookup(self, keys: Any, *, on: str, missing: Literal["raise", "zeros"] = "raise") -> Batch:
         """The rows whose column `on` has these keys. Thread-safe, for use in `transform=`.
 
-        Integer keys may have any shape, which then leads each tensor's. An absent key is a
-        `KeyError`, or with `missing="zeros"` gives zeros, empty lists and null strings. The first
-        call builds an index, and brings the table into memory unless it is cached.
+        Integer keys may have any shape, which then leads each tensor's. Other columns stay flat. An
+        absent key is a `KeyError`, or with `missing="zeros"` gives zeros, empty lists and null
+        strings. The first call builds an index, and brings the table into memory unless cached.
         """
         if missing not in ("raise", "zeros"):
             raise ValueError(f'missing must be "raise" or "zeros", not {missing!r}')
@@ -167,7 +167,8 @@ class TableDataset(Dataset[Batch]):
 
         Numeric and time columns become `[B, length, ...]`, while `by` and `static` columns keep the
         last row's value. With `pad`, the first window ends at a series' first row, zeros fill the
-        left, and a bool column `mask` marks real rows. Windows are gathered, never stored.
+        left, and a bool column `mask` marks real rows. Windows are gathered, never stored. They
+        count rows, so one may span a gap in time. To filter by time, use `pl.col(...).arr.last()`.
         """
         series, order, kept = (
             ()

@@ -15,7 +15,7 @@ from tabload.batch import Batch, Ragged
 from tabload.batch.canonical import canonical
 from tabload.batch.columns import convert_table
 from tabload.batch.group import BatchGroup
-from tabload.batch.ragged import SIGNED
+from tabload.batch.ragged import take
 from tabload.errors import SchemaError
 from tabload.indices import Rows
 from tabload.io import frame_from_arrow
@@ -86,10 +86,7 @@ def merge(batches: Sequence[Any], order: Rows) -> Any:
 
 
 def select_rows(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
-    index = torch.from_numpy(rows).to(tensor.device)
-    if tensor.dtype in SIGNED:
-        return tensor.view(SIGNED[tensor.dtype]).index_select(0, index).view(tensor.dtype)
-    return tensor.index_select(0, index)
+    return take(tensor, torch.from_numpy(rows).to(tensor.device))
 
 
 def size_of(batch: Any) -> int:
@@ -131,9 +128,8 @@ def _series(column: Any) -> pl.Series:
     if isinstance(column, torch.Tensor):
         return pl.Series(column.detach().numpy())
     if isinstance(column, Ragged):
-        return pl.Series(
-            pa.LargeListArray.from_arrays(column.offsets.numpy(), column.values.numpy())
-        )
+        items = _series(column.values).to_arrow()
+        return pl.Series(pa.LargeListArray.from_arrays(column.offsets.numpy(), items))
     if isinstance(column, Mapping):
         return as_frame(column).to_struct()
     return pl.Series(column)

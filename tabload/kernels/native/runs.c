@@ -1,24 +1,33 @@
 /* Runs of consecutive records into columns, for sliding windows. */
 #include "records.h"
 
-/* One field of `count` records. Each move may overshoot, since the next one overwrites that. */
-INLINE void copy_overshooting(char *to, const char *from, size_t count, size_t stride, size_t width,
-                              const size_t move) {
-    size_t i = 0, exact = (move + width - 1) / width;
-    for (; i + exact < count; i++) memcpy(to + i * width, from + i * stride, move);
-    for (; i < count; i++) copy(to + i * width, from + i * stride, width);
+/* One field of `count` records. Each move may overshoot, since the next one overwrites that.
+ * The records that lie `ahead` bytes further on, in a later run, are fetched meanwhile. */
+INLINE void copy_fields(char *to, const char *from, size_t count, size_t stride, size_t width,
+                        const size_t move, uintptr_t ahead) {
+    size_t i = 0, exact = move > width ? 2 : 0;
+    for (; i + 2 + exact <= count; i += 2, to += 2 * width, from += 2 * stride) {
+        PREFETCH_TO_L2((uintptr_t)from + ahead);
+        memcpy(to, from, move);
+        memcpy(to + width, from + stride, move);
+    }
+    for (; i < count; i++, to += width, from += stride) copy(to, from, width);
 }
 
-static void copy_run(char *to, const char *from, size_t count, size_t stride, size_t width) {
-#define EXACTLY(w) for (size_t i = 0; i < count; i++) copy(to + i * (w), from + i * stride, w)
+static void copy_run(char *to, const char *from, size_t count, size_t stride, size_t width,
+                     uintptr_t ahead) {
+#define EXACTLY(w) copy_fields(to, from, count, stride, w, w, ahead)
+#define MOVE(n) copy_fields(to, from, count, stride, width, n, ahead)
     if (width == stride) {
+        for (size_t byte = 0; byte < 8 * LINE; byte += LINE)
+            PREFETCH_TO_L2((uintptr_t)from + ahead + byte);
         memcpy(to, from, count * width);
     } else if (width > 8 && width <= 16) {
-        copy_overshooting(to, from, count, stride, width, 16);
+        MOVE(16);
     } else if (width > 16 && width <= 24) {
-        copy_overshooting(to, from, count, stride, width, 24);
+        MOVE(24);
     } else if (width > 24 && width <= 32) {
-        copy_overshooting(to, from, count, stride, width, 32);
+        MOVE(32);
     } else {
         BY_WIDTH(width, EXACTLY)
     }
@@ -37,13 +46,9 @@ static int copy_runs(const Records *records, size_t stride, const void *starts, 
     for (size_t run = 0; run < runs; run++) {
         uint64_t start = load64(starts, run), left = load64(counts, run);
         if (left > length || start > records->total || left > records->total - start) return -1;
-        /* The processor follows a run by itself once it has seen how it begins. */
-        uint64_t later = load64(starts, MIN(run + 2, runs - 1));
-        if (later < records->total) {
-            size_t one = 1;
-            uintptr_t address = (uintptr_t)find(records, stride, later, &one);
-            for (size_t line = 0; line < 8; line++) PREFETCH_TO_L2(address + line * LINE);
-        }
+        uint64_t later = load64(starts, MIN(run + 1, runs - 1));
+        size_t one = 1;
+        uintptr_t next = later < records->total ? (uintptr_t)find(records, stride, later, &one) : 0;
         for (size_t f = 0; f < field_count; f++) {
             size_t width = fields[f].width;
             if (width && left < length)
@@ -54,7 +59,8 @@ static int copy_runs(const Records *records, size_t stride, const void *starts, 
             for (size_t f = 0, at = (run + 1) * length - left; f < field_count; f++)
                 if (fields[f].width)
                     copy_run((char *)fields[f].column.buf + at * fields[f].width,
-                             from + fields[f].offset, count, stride, fields[f].width);
+                             from + fields[f].offset, count, stride, fields[f].width,
+                             next - (uintptr_t)from);
         }
     }
     return 0;
