@@ -12,7 +12,7 @@ from tqdm import tqdm
 import tabload as tl
 from tabload.features import Features, Standardize, Vocabulary
 
-FLIGHTS = Path(__file__).resolve().parent.parent / "data" / "flights"
+DATA = Path(__file__).resolve().parent.parent / "data"
 
 
 class Network(nn.Module):
@@ -24,7 +24,8 @@ class Network(nn.Module):
 
     def forward(self, batch: tl.Batch) -> torch.Tensor:
         embedded = [table(ids) for table, ids in zip(self.tables, batch["ids"].T, strict=True)]
-        return self.layers(torch.cat([batch["dense"], *embedded], dim=1)).squeeze(1)
+        plane = batch["plane"].nan_to_num()  # an unknown plane is NaN, and 0 is the mean
+        return self.layers(torch.cat([batch["dense"], plane, *embedded], dim=1)).squeeze(1)
 
 
 def auc(scores: torch.Tensor, labels: torch.Tensor) -> float:
@@ -34,15 +35,10 @@ def auc(scores: torch.Tensor, labels: torch.Tensor) -> float:
     return below.double().mean().item() / 2 / len(punctual)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=5)
-    args = parser.parse_args()
-    torch.manual_seed(0)
-    torch.set_num_threads(1)  # the threads of so small a model would only wait for each other
-
+def prepare() -> tuple[tl.TableDataset, tl.TableDataset, list[int]]:
+    """The flights of months 1-10, those of months 11-12, and the sizes of the vocabularies."""
     # Cancelled and diverted flights have no arrival.
-    flights = tl.scan_parquet(FLIGHTS).filter(pl.col("arr_delay").is_not_null())
+    flights = tl.scan_parquet(DATA / "flights").filter(pl.col("arr_delay").is_not_null())
     past = pl.col("month") <= 10
     # Only what is known at departure: the timetable and the delay so far.
     features = Features.fit(
@@ -55,9 +51,32 @@ def main() -> None:
         "ids": tl.stack(features["ids"].exprs()),
         "late": (pl.col("arr_delay") > 15).cast(pl.Float32),
     }
-    train, test = (flights.filter(rows).select(**columns).cache() for rows in (past, ~past))
 
-    model = Network(len(features["dense"].columns), list(features["ids"].cardinalities.values()))
+    # Each side is prepared before the join, since steps after it would run on every batch.
+    planes = tl.scan_parquet(DATA / "planes.parquet")
+    scaled = Features.fit(planes, plane=Standardize("year", "seats", fill=0))
+    planes = planes.select("tailnum", plane=tl.stack(scaled.exprs())).cache()
+    # A left join keeps the flights whose plane is not listed, about one in seven.
+    train, test = (
+        flights.filter(rows)
+        .select("tailnum", **columns)
+        .cache()
+        .join(planes, on="tailnum", how="left")
+        .select(*columns, "plane")
+        for rows in (past, ~past)
+    )
+    return train, test, list(features["ids"].cardinalities.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=5)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # the threads of so small a model would only wait for each other
+
+    train, test, cardinalities = prepare()
+    model = Network(len(train.stacks["dense"]) + len(train.stacks["plane"]), cardinalities)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     loader = tl.DataLoader(train, batch_size=1024, shuffle=True)
     start = time.perf_counter()

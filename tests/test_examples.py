@@ -5,6 +5,8 @@ import re
 import runpy
 import subprocess
 import sys
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +20,7 @@ import tabload as tl
 from tabload.features import Features
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = ROOT / "examples"
+EXAMPLES, DATA = ROOT / "examples", ROOT / "data"
 TORCHRUN = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
 TORCHRUN += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 
@@ -57,15 +59,19 @@ def run_here(tmp_path, monkeypatch, capsys):
     return run_script
 
 
+def load(name):
+    return SimpleNamespace(**runpy.run_path(str(EXAMPLES / name)))
+
+
 def numbers(pattern, text):
     found = re.findall(pattern.replace("#", r"([\d,.]*\d)"), text)
     assert found, text
     return [float(number.replace(",", "")) for number in np.ravel(found)]
 
 
-def test_flights_beats_the_departure_delay_alone(tmp_path):
-    out = run("flights.py", "--epochs 3", tmp_path)
-    flights = pl.read_parquet(ROOT / "data" / "flights").drop_nulls("arr_delay")
+def test_flights_beats_the_departure_delay_alone(run_here):
+    out = run_here("flights.py", "--epochs 3")
+    flights = pl.read_parquet(DATA / "flights").drop_nulls("arr_delay")
     test = flights.filter(pl.col("month") > 10)
     late, delay = (test["arr_delay"] > 15).to_numpy(), test["dep_delay"].to_numpy(writable=True)
     alone = roc_auc_score(late, delay)
@@ -75,8 +81,21 @@ def test_flights_beats_the_departure_delay_alone(tmp_path):
     assert numbers("trained on # flights", out) == [len(flights) - len(test)]
     assert numbers("# rows/s", out)[0] > 0
 
-    auc = runpy.run_path(str(EXAMPLES / "flights.py"))["auc"]
+    auc = load("flights.py").auc
     assert auc(torch.from_numpy(delay), torch.from_numpy(late)) == pytest.approx(alone)
+
+
+def test_each_flight_gets_its_own_plane_or_nan():
+    _, test, _ = load("flights.py").prepare()
+    flights = pl.read_parquet(DATA / "flights").drop_nulls("arr_delay").filter(pl.col("month") > 10)
+    sizes = pl.col("year", "seats")
+    planes = pl.read_parquet(DATA / "planes.parquet").select(
+        "tailnum", ((sizes - sizes.mean()) / sizes.std(ddof=0)).fill_null(0)
+    )
+    joined = flights.select("tailnum").join(planes, "tailnum", "left", maintain_order="left")
+    expected = joined.drop("tailnum").to_numpy()
+    assert 0.1 < np.isnan(expected).mean() < 0.2
+    np.testing.assert_allclose(test[:]["plane"], expected, atol=1e-5)
 
 
 def test_clicks_resumes_to_the_same_end_as_an_unbroken_run(run_here, tmp_path):
@@ -106,7 +125,7 @@ def test_clicks_resumes_to_the_same_end_as_an_unbroken_run(run_here, tmp_path):
 @pytest.fixture
 def daily():
     with torch.random.fork_rng([]):
-        yield SimpleNamespace(**runpy.run_path(str(EXAMPLES / "daily.py")))
+        yield load("daily.py")
 
 
 def test_daily_builds_one_day_and_keeps_what_it_learned(daily, tmp_path):
@@ -160,26 +179,56 @@ def test_starspace_learns_as_much_from_every_loader(run_here):
     assert baselines == pytest.approx([ours, ours], rel=0.05)
 
 
-def test_forecast_beats_repeating_the_last_day(run_here):
-    out = run_here("forecast.py", "--series 200")
-    error, naive = numbers("test error #, against #", out)
-    noise = 0.3 * np.sqrt(2 / np.pi)  # which no forecast can beat without seeing the future
-    assert 0.95 * noise < error < 0.9 * naive
+def test_forecast_beats_persistence(run_here):
+    out = run_here("forecast.py", "--epochs 2")
+    error, *baselines = numbers("error # F", out)
+    assert baselines == [5.53, 7.33]
+    assert 0.6 * min(baselines) < error < 0.9 * min(baselines)  # any lower, and the future leaked
 
 
-def test_each_window_comes_once_and_never_crosses_a_series():
-    windows = runpy.run_path(str(EXAMPLES / "forecast.py"))["Windows"]
-    lengths = [3, 9, 4, 1, 4, 30, 2]
-    rows = [(series, hour) for series, length in enumerate(lengths) for hour in range(length)]
-    frame = pl.DataFrame(rows[::-1], schema=["series", "hour"], orient="row")
-    dataset = windows(tl.from_polars(frame).sort("series", "hour").cache(), 4)
-    got = [
-        pair
-        for batch in tl.DataLoader(dataset, batch_size=8, shuffle=True, num_workers=2)
-        for pair in zip(batch["series"].tolist(), batch["hour"].tolist(), strict=True)
-    ]
-    assert sorted(got) == [
-        ([series] * 4, list(range(first, first + 4)))
-        for series, length in enumerate(lengths)
-        for first in range(length - 3)
-    ]
+def test_forecast_windows_are_whole_runs_of_hours_and_split_by_time():
+    forecast, hour = load("forecast.py"), timedelta(hours=1)
+    length = forecast.PAST + forecast.FUTURE
+    weather = pl.read_parquet(DATA / "weather.parquet").drop_nulls("temp")
+    weather = weather.sort("origin", "time_hour")
+    origins, times, temps = (weather[name] for name in ("origin", "time_hour", "temp"))
+    unbroken = (origins == origins.shift()) & (times.diff() == hour)
+    whole = unbroken.cast(pl.Int64).rolling_sum(length - 1) == length - 1  # by a window's last row
+    parts = times < forecast.SPLIT, times >= forecast.SPLIT + (forecast.FUTURE - 1) * hour
+
+    for windows, part in zip(forecast.prepare(), parts, strict=True):
+        ends, batch = (whole & part).arg_true().to_numpy().astype(int), windows[:]
+        rows = ends[:, None] + np.arange(1 - length, 1)
+        assert batch["origin"].to_pylist() == origins.gather(ends).to_list()
+        assert np.array_equal(batch["time_hour"], times.dt.epoch("us").to_numpy()[rows])
+        assert np.array_equal(batch["temp"], temps.cast(pl.Float32).to_numpy()[rows])
+        assert batch["readings"].shape == (len(ends), length, 4)
+        assert batch["readings"].abs().max() < 8  # no NaN, and no wind of 1,048 mph
+
+
+def test_two_tower_learns_the_users_genres(run_here):
+    out = run_here("two_tower.py", "--users 1000")
+    hits, clicks = numbers("first for #% of # later", out)
+    assert 45 < hits < 65  # knowing each user's genre scores 57
+    assert clicks == 2000
+
+
+def test_two_tower_histories_hold_only_earlier_clicks_and_negatives_their_own_genres():
+    towers = load("two_tower.py")
+    clicks, items = towers.generate(users=10)
+    expected, seen = {}, {}
+    for user, time, item in clicks.iter_rows():
+        if earlier := seen.setdefault(user, []):
+            expected[time] = ([0] * towers.HISTORY + earlier)[-towers.HISTORY :], item
+        earlier.append(item)
+
+    table = tl.from_polars(items)
+    rows = towers.examples(tl.from_polars(clicks.reverse()), table)
+    loader = tl.DataLoader(rows, len(rows), transform=partial(towers.with_negatives, table))
+    (batch,), (again,) = loader, loader
+    got = zip(batch["history"].tolist(), batch["item"][:, 0].tolist(), strict=True)
+    assert dict(zip(batch["time"].tolist(), got, strict=True)) == expected
+    assert torch.equal(batch["mask"], batch["history"] > 0)
+    assert batch["item"].shape == (len(expected), 1 + towers.NEGATIVES)
+    assert np.array_equal(batch["genre"], items.sort("item")["genre"].to_numpy()[batch["item"] - 1])
+    assert (batch["item"] != again["item"])[:, 1:].float().mean() > 0.9  # drawn anew each epoch
