@@ -27,8 +27,8 @@ def key_kind(name: str, dtype: pl.DataType) -> str:
     if dtype.is_temporal() or dtype == pl.Boolean:
         return str(dtype)
     raise SchemaError(
-        f"column {name!r} ({dtype}) cannot be a key. Use integers, strings or times. After sliding, "
-        "only a by= or static= column is one."
+        f"column {name!r} ({dtype}) cannot be a key. Use integers, strings or times. After "
+        "sliding, only a by= or static= column is one."
     )
 
 
