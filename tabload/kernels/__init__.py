@@ -25,6 +25,7 @@ __all__ = [
     "table_find",
     "table_items",
     "table_new",
+    "weave",
 ]
 
 _chosen, _for_keys = fallback, key_fallback
@@ -47,6 +48,7 @@ interleave = _chosen.interleave
 join = _chosen.join
 permute = _chosen.permute
 shift = _chosen.shift
+weave = _chosen.weave
 hash_keys = _for_keys.hash_keys
 table_add = _for_keys.table_add
 table_find = _for_keys.table_find

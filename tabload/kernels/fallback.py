@@ -117,6 +117,22 @@ def permute(size: int, high: int, low: int, keys: Array, start: int, out: Array)
         pending = pending[out[pending] >= size]
 
 
+def weave(first: Array, second: Array, share: int, total: int, phase: int, out: Array) -> None:
+    """Merge two sequences of int64, of which `first` has `share` in every `total`.
+
+    Each place adds `share` to `phase`, and is `first`'s if that passes a multiple of `total`.
+    """
+    suits = 0 < share < total <= 2**62 and 0 <= phase < total
+    taken = (phase + len(out) * share) // total if suits else -1
+    if (len(first), len(second)) != (taken, len(out) - taken):
+        raise ValueError("the lengths do not suit the share")
+    turns, step = np.empty(len(out), bool), 2**62 // share  # so that no product overflows
+    for at in range(0, len(out), step):
+        before = (phase + at * share) % total + np.arange(min(step, len(out) - at)) * share
+        turns[at : at + step] = before % total >= total - share
+    out[turns], out[~turns] = first, second
+
+
 def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser: a bijection in which every bit affects every other."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

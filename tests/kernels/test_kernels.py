@@ -210,3 +210,17 @@ def test_runs(kernel, widths, lengths, length, seed):
         for start, count in [(len(whole), 1), (-1, 1), (0, length + 1), (0, -1)]:
             with pytest.raises(IndexError):
                 kernel.gather_runs(records, stride, i64(start), i64(count), length, ())
+
+
+@either
+@given(st.integers(2, 20) | st.integers(2, 2**62), st.integers(0, 200), st.data())
+def test_weave(kernel, total, count, data):
+    share, phase = data.draw(st.integers(1, total - 1)), data.draw(st.integers(0, total - 1))
+    turns = np.diff([(phase + i * share) // total for i in range(count + 1)]).astype(bool)
+    first, second, out = np.flatnonzero(turns), np.flatnonzero(~turns), np.empty(count, np.int64)
+    kernel.weave(first, second, share, total, phase, out)
+    assert out.tolist() == list(range(count))
+    wrong = [(np.append(first, 0), second), (np.append(first, 0), second[1:])]
+    for one, other in wrong:
+        with pytest.raises(ValueError, match="do not suit"):
+            kernel.weave(one, other, share, total, phase, out)
