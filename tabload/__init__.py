@@ -14,7 +14,7 @@ from tabload.dataset import (
     scan_parquet,
 )
 from tabload.errors import TabloadError
-from tabload.loader import DataLoader, batch_rng
+from tabload.loader import DataLoader, batch_rng, mix
 from tabload.plan.terms import arrow, stack
 from tabload.sampling.samplers import GroupBatchSampler, TokenBatchSampler, WeightedBatchSampler
 from tabload.workers.info import get_worker_info
@@ -37,6 +37,7 @@ __all__ = [
     "from_arrow",
     "from_polars",
     "get_worker_info",
+    "mix",
     "open_cache",
     "scan_delta",
     "scan_ipc",

@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
 from tabload.batch.allocation import Allocate, fresh
 from tabload.indices import Rows
+from tabload.sampling.orders import Order, sequential, uniform
+from tabload.sampling.windows import windowed
 from tabload.table import ColumnMetadata, Table
 from tabload.waiting import Waits
+
+Shuffle = bool | Literal["window"] | None
 
 
 class BatchSource(ABC):
@@ -30,6 +34,8 @@ class BatchSource(ABC):
     is_immutable = False
     #: It holds a table, which would deadlock in a forked process.
     uses_polars = False
+    #: Its keys run from 0 to its length, so a sampler can choose among them.
+    takes_samplers = True
     #: What `stats` calls the time that `take` spends.
     stage = "read"
 
@@ -54,6 +60,12 @@ class BatchSource(ABC):
     def keys(self, rows: Rows) -> Any:
         """One batch's row numbers, in the form that `take` is fastest with."""
         return rows
+
+    def order(self, shuffle: Shuffle, window_rows: int | None) -> Order:
+        """The keys of an epoch, `len(self)` of them, unless a sampler chooses."""
+        if shuffle == "window":
+            return windowed(*self.row_groups(), window_rows)
+        return uniform(len(self)) if shuffle else sequential(len(self))
 
     def open(self, randomly: bool) -> None:  # noqa: B027
         """Get ready for `take`, which may bring a table into memory."""

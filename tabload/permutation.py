@@ -27,8 +27,13 @@ class Permutation:
 
     def rows(self, start: int, stop: int) -> NDArray[np.int64]:
         """The rows at positions `start` to `stop`."""
-        if self._small is not None:
-            return self._small[start:stop].copy()
         rows = np.empty(stop - start, np.int64)
-        kernels.permute(self.size, self._high, self._low, self._keys, start, rows)
+        self.fill(start, rows)
         return rows
+
+    def fill(self, start: int, out: NDArray[np.int64]) -> None:
+        """Write the rows at the positions from `start` on."""
+        if self._small is not None:
+            out[:] = self._small[start : start + len(out)]
+        else:
+            kernels.permute(self.size, self._high, self._low, self._keys, start, out)

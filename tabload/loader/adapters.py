@@ -25,6 +25,7 @@ from tabload.batch_source import BatchSource
 from tabload.dataset import TableDataset
 from tabload.hashing import digest
 from tabload.indices import Rows, from_either_end, integer_rows
+from tabload.loader.mixed import Mix, unnumbered
 from tabload.loader.results import as_batch, as_frame, select_rows
 from tabload.loader.wrappers import ConcatSource, StackSource, SubsetSource, identity_of_parts
 
@@ -50,6 +51,10 @@ def adapt(dataset: Any, collate: Callable[[Any], Any], batched: bool) -> BatchSo
 
 def direct_source(dataset: Any) -> BatchSource | None:
     """None unless it can be read by the batch. A wrapper counts only if its indexing is torch's."""
+    if isinstance(dataset, Mix):
+        return dataset._source
+    if any(isinstance(part, Mix) for part in _inner(dataset)):
+        raise unnumbered(f"it cannot go in a {type(dataset).__name__}")
     get_batch = getattr(type(dataset), "__getbatch__", None)
     if get_batch is TableDataset.__getbatch__:
         source: BatchSource = dataset._source

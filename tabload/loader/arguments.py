@@ -18,6 +18,7 @@ from tabload.loader.iterables import IterableRequests
 from tabload.loader.ordered import OrderedRequests
 from tabload.loader.user_sampler import SamplerRequests
 from tabload.loader.user_state import Resumables, has_state
+from tabload.loader.views import SamplerView
 from tabload.machine import rank_bytes, rank_cores
 from tabload.ranks import Group, Shard
 from tabload.sampling.samplers import OrderedBatchSampler
@@ -57,6 +58,11 @@ def resolve(loader: Any, resumables: Resumables) -> LoaderConfig:
     sampler = batches if batches is not None and sizing is loader else loader._given_sampler
     workers = positive(loader.num_workers, "num_workers") if loader.num_workers != 0 else 0
     source = adapt(dataset, default_collate if iterable else loader.collate_fn, batches is not None)
+    if not (source.takes_samplers or sampler is None or _lists_own_order(sampler, dataset)):
+        raise ValueError(
+            f"a mix chooses its own rows, so it cannot be used with a {type(sampler).__name__}. "
+            "Pass batch_size=, shuffle= and shard= instead, or sample from tl.concat of its tables."
+        )
     requests: Requests
     if iterable:
         requests = IterableRequests(resumables)
@@ -104,6 +110,14 @@ def resolve(loader: Any, resumables: Resumables) -> LoaderConfig:
         shard=_shard(loader.shard, requests, iterable),
         even_steps=loader.even_steps,
     )
+
+
+def _lists_own_order(sampler: Any, dataset: Any) -> bool:
+    """Whether it only wraps a loader's order of this dataset, as a framework's sampler does."""
+    if isinstance(sampler, SamplerView):
+        return sampler.dataset is dataset
+    inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
+    return any(one not in (None, sampler) and _lists_own_order(one, dataset) for one in inner)
 
 
 def _ordered(dataset: Any, source: BatchSource, sampler: Any, batches: Any) -> OrderedRequests:

@@ -6,20 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.context import BaseContext
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from tabload.batch.allocation import Allocate
-from tabload.batch_source import BatchSource
+from tabload.batch_source import BatchSource, Shuffle
 from tabload.loader.fetch import FetchResult, Transform
 from tabload.loader.position import Progress, ResumeToken
 from tabload.loader.stats import Meter
 from tabload.ranks import Shard
 from tabload.sampling.shards import Segment
 from tabload.workers.prefetch import Stage
-
-Shuffle = bool | Literal["window"] | None
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 import torch
 
+from tabload.batch_source import Shuffle
 from tabload.indices import positive
 from tabload.integrations import datapipes, lightning, readers
 from tabload.internals.cpython import calling_frame
 from tabload.internals.torch import never_compiled
 from tabload.loader.arguments import default_workers, is_iterable, resolve
-from tabload.loader.config import EpochPlan, LoaderConfig, Shuffle
+from tabload.loader.config import EpochPlan, LoaderConfig
 from tabload.loader.iterator import EpochIterator
 from tabload.loader.position import Progress
 from tabload.loader.stages import Reusables, open_stages

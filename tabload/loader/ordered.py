@@ -21,10 +21,10 @@ from tabload.loader.slices import SlicedChunks
 from tabload.loader.stats import Meter, timed
 from tabload.loader.streaming import Loads, StreamReader
 from tabload.loader.windows import PackedWindows
-from tabload.sampling.orders import Order, RowSchedule, Schedule, sequential, uniform
+from tabload.sampling.orders import Order, RowSchedule, Schedule
 from tabload.sampling.samplers import OrderedBatchSampler
 from tabload.sampling.shards import Segment, count_steps
-from tabload.sampling.windows import WindowSchedule, windowed
+from tabload.sampling.windows import WindowSchedule
 from tabload.table import Table
 from tabload.workers.depth import default_budget
 from tabload.workers.prefetch import on_threads
@@ -39,12 +39,9 @@ class OrderedRequests(Requests):
     can_shard = True
 
     def order(self, config: LoaderConfig) -> Order:
-        rows = len(config.source)
         if self.sampler is not None:
-            return self.sampler._order(rows)
-        if config.shuffle == "window":
-            return windowed(*config.source.row_groups(), config.window_rows)
-        return uniform(rows) if config.shuffle else sequential(rows)
+            return self.sampler._order(len(config.source))
+        return config.source.order(config.shuffle, config.window_rows)
 
     def describe(self, config: LoaderConfig) -> str:
         return self.order(config).identity()
@@ -69,7 +66,9 @@ class OrderedRequests(Requests):
         with timed(meter.seconds, "read"):
             seed, epoch, *_ = progress.key
             schedule = self.order(config).schedule(seed, epoch, progress.segments, progress.rank)
-            window_rows = schedule.window_rows if isinstance(schedule, WindowSchedule) else None
+            window_rows = None  # a mix has windows even in order, but needs them only to stream
+            if config.shuffle and isinstance(schedule, WindowSchedule):
+                window_rows = schedule.window_rows
             table = None if random else source.stream(window_rows)
             if table is None:
                 source.open(random)

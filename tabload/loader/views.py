@@ -8,11 +8,12 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, Sampler, SequentialSampler
 
+from tabload.batch_source import Shuffle
 from tabload.indices import as_rows
 from tabload.integrations import lightning
 from tabload.internals.cpython import calling_frame
 from tabload.internals.torch import never_compiled
-from tabload.loader.config import LoaderConfig, Shuffle
+from tabload.loader.config import LoaderConfig
 from tabload.loader.ordered import OrderedRequests
 from tabload.loader.state import LoaderState
 from tabload.sampling.samplers import draw_seed
@@ -59,12 +60,16 @@ class SamplerView(Sampler[int]):
 
     @never_compiled
     def __iter__(self) -> Iterator[int]:
-        config, state, requests = self.config, self.state, self.config.requests
-        state.shared_seed()
-        upcoming, (rank, world) = state.upcoming(config), state.place(config)
+        self.state.shared_seed()
+        upcoming = self.state.upcoming(self.config)
         listed = self._listed[1] if self._listed[0] == upcoming.epoch else 0
         self._listed = upcoming.epoch, listed + 1
         key = (draw_seed(None), 0) if self.reseeds else (upcoming.seed, upcoming.epoch + listed)
+        yield from self._rows(key)
+
+    def _rows(self, key: tuple[int, int]) -> Iterator[int]:
+        config, requests = self.config, self.config.requests
+        rank, world = self.state.place(config)
         segment = replace(requests.segment(config, world), drop_last=False)
         ordered = requests if isinstance(requests, OrderedRequests) else OrderedRequests(None)
         schedule = ordered.order(config).schedule(*key, [segment], rank)
@@ -83,7 +88,11 @@ class RandomView(SamplerView, RandomSampler):
     def __iter__(self) -> Iterator[int]:
         # Accelerate makes its ranks agree by giving the sampler a generator.
         lent = self.generator is not None and self.state.broadcast.drawn
-        return RandomSampler.__iter__(self) if lent else super().__iter__()
+        if lent and self.config.source.takes_samplers:
+            return RandomSampler.__iter__(self)
+        if lent:  # only the loader's own order knows the keys, so the generator seeds that
+            return self._rows((draw_seed(self.generator), 0))
+        return super().__iter__()
 
 
 class ShardView(SamplerView, DistributedSampler[int]):

@@ -26,7 +26,7 @@ from tabload.waiting import Waits
 _MOST_DECODINGS = 4
 
 
-class _Wrapper(BatchSource):
+class Wrapper(BatchSource):
     def __init__(self, parts: list[BatchSource]) -> None:
         self.parts = parts
         self.by_batch = any(part.by_batch for part in parts)
@@ -76,7 +76,7 @@ def _suits_windows(table: Table, window_rows: int) -> bool:
     return table.seekable or bool(largest <= _MOST_DECODINGS * window_rows / BLOCKS_IN_A_WINDOW)
 
 
-class SubsetSource(_Wrapper):
+class SubsetSource(Wrapper):
     def __init__(self, parts: list[BatchSource], indices: Any) -> None:
         super().__init__(parts)
         [self._whole], self._indices = parts, indices
@@ -115,7 +115,7 @@ class SubsetSource(_Wrapper):
         return self._whole.remedy(streamed)
 
 
-class ConcatSource(_Wrapper):
+class ConcatSource(Wrapper):
     def __len__(self) -> int:
         return int(self._offsets[-1])
 
@@ -169,7 +169,7 @@ class ConcatSource(_Wrapper):
                     )
 
 
-class StackSource(_Wrapper):
+class StackSource(Wrapper):
     """torch's own would take a table's batch for a list of rows."""
 
     def __init__(self, parts: list[BatchSource], names: list[str] | None) -> None:

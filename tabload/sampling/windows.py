@@ -7,9 +7,11 @@ stream, and its rows are shuffled uniformly.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -29,12 +31,17 @@ _STREAMS = 16
 BLOCKS_IN_A_WINDOW = 64  # at most: smaller groups are read together
 
 
+class Places(Protocol):
+    def rows(self, start: int, stop: int) -> Rows:
+        """Which of a window's loaded rows come at these positions of it."""
+
+
 @dataclass
 class Window:
     """Rows to load, as streams of ranges, and which of them to serve in what order."""
 
     streams: list[list[Span]]
-    shuffle: Permutation
+    shuffle: Places
     start: int
     stop: int
 
@@ -61,20 +68,38 @@ class Window:
 
 
 def windowed(groups: Rows, seekable: bool, row_bytes: float, window_rows: int | None) -> Order:
-    rows = int(groups[-1])
-    size = window_rows or min(_rows_in(WINDOW_BYTES, row_bytes), _WINDOW_ROWS)
-    grid = np.append(np.arange(0, rows, max(size // BLOCKS_IN_A_WINDOW, 1)), rows)
-    blocks = grid if seekable else np.unique(groups[np.searchsorted(groups, grid)])
-    # Each stream keeps a row group open, so groups larger than the window get fewer streams.
-    largest = int(np.diff(grid if seekable else groups).max(initial=1))
-    affordable = _STREAMS * max(size, _rows_in(_SMALL_GROUP_BYTES, row_bytes)) // largest
-    streams = max(min(_STREAMS, affordable, size), 1)
+    size = window_rows or default_window_rows(row_bytes)
+    blocks, streams = block_layout(groups, seekable, row_bytes, size)
 
     def schedule(seed: int, epoch: int, segments: Sequence[Segment], rank: int) -> Schedule:
-        return WindowSchedule(blocks, streams, size, (seed, epoch), segments, rank)
+        return _TableWindows(blocks, streams, size, (seed, epoch), segments, rank)
 
     layout = digest(blocks.astype("<i8").tobytes(), streams, size=4).hex()
     return Order(schedule, lambda: f'shuffle="window", window_rows={size}, blocks {layout}')
+
+
+def default_window_rows(row_bytes: float) -> int:
+    return min(_rows_in(WINDOW_BYTES, row_bytes), _WINDOW_ROWS)
+
+
+def block_layout(
+    groups: Rows, seekable: bool, row_bytes: float, size: int, least_rows: int = 1
+) -> tuple[Rows, int]:
+    """For windows of `size` rows: the offsets of the blocks, and how many streams read them."""
+    rows, step = int(groups[-1]), max(size // BLOCKS_IN_A_WINDOW, 1)
+    grid = np.append(np.arange(0, rows, max(step, least_rows)), rows)
+    blocks = grid if seekable else np.unique(groups[np.searchsorted(groups, grid)])
+    # Each stream keeps a row group open, so groups larger than the window get fewer streams.
+    largest = step if seekable else int(np.diff(groups).max(initial=1))
+    affordable = _STREAMS * max(size, _rows_in(_SMALL_GROUP_BYTES, row_bytes)) // largest
+    return blocks, max(min(_STREAMS, affordable, size), 1)
+
+
+def shuffled_blocks(blocks: Rows, *key: int | str) -> Spans:
+    count = len(blocks) - 1
+    shuffled = Permutation(count, "blocks", *key).rows(0, count)
+    ends = blocks[shuffled].tolist(), blocks[shuffled + 1].tolist()
+    return Spans(list(zip(*ends, strict=True)))
 
 
 def _rows_in(size: int, row_bytes: float) -> int:
@@ -82,25 +107,16 @@ def _rows_in(size: int, row_bytes: float) -> int:
     return 1 << ((int(size / max(row_bytes, 1)) or 1).bit_length() - 1)
 
 
-class WindowSchedule(RowSchedule):
-    def __init__(
-        self,
-        blocks: Rows,
-        streams: int,
-        window_rows: int,
-        key: tuple[int, int],
-        segments: Sequence[Segment],
-        rank: int,
-    ) -> None:
-        rows, count = int(blocks[-1]), len(blocks) - 1
-        super().__init__(rows, segments, rank, self._rows_at)
-        self._streams, self.window_rows, self._key = streams, window_rows, key
-        shuffled = Permutation(count, "blocks", *key).rows(0, count)
-        ends = blocks[shuffled].tolist(), blocks[shuffled + 1].tolist()
-        self._sequence = Spans(list(zip(*ends, strict=True)))
-        # The ranks that began the epoch fix its windows, whoever finishes it.
-        world = segments[0].world
-        self._shards = [shard_span(rows, world, r)[0] for r in range(world)] + [rows]
+class WindowSchedule(RowSchedule, ABC):
+    """A schedule whose rows can be streamed, a window at a time."""
+
+    @property
+    @abstractmethod
+    def window_rows(self) -> int: ...
+
+    @abstractmethod
+    def _window(self, start: int, stop: int) -> Window:
+        """The window that holds position `start`."""
 
     def windows(self, positions: Iterable[Span]) -> Iterator[Window]:
         for start, stop in positions:
@@ -113,8 +129,30 @@ class WindowSchedule(RowSchedule):
         windows = self.windows([(start, stop)])
         return join([one.rows_at(one.places(0, one.stop - one.start)) for one in windows])
 
+
+class _TableWindows(WindowSchedule):
+    def __init__(
+        self,
+        blocks: Rows,
+        streams: int,
+        window_rows: int,
+        key: tuple[int, int],
+        segments: Sequence[Segment],
+        rank: int,
+    ) -> None:
+        rows = int(blocks[-1])
+        super().__init__(rows, segments, rank, self._rows_at)
+        self._streams, self._window_rows, self._key = streams, window_rows, key
+        self._sequence = shuffled_blocks(blocks, *key)
+        # The ranks that began the epoch fix its windows, whoever finishes it.
+        world = segments[0].world
+        self._shards = [shard_span(rows, world, r)[0] for r in range(world)] + [rows]
+
+    @property
+    def window_rows(self) -> int:
+        return self._window_rows
+
     def _window(self, start: int, stop: int) -> Window:
-        """The window that holds position `start`."""
         i, count = bisect_right(self._shards, start) - 1, self._streams
         base, length = self._shards[i], self._shards[i + 1] - self._shards[i]
         streams = [shard_span(length, count, stream) for stream in range(count)]

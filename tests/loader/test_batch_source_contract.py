@@ -101,6 +101,7 @@ def test_every_kind_of_source_has_a_case(tmp_path):
 
     sources = [adapt(make(tmp_path, ROWS), default_collate, True) for make, _ in CASES.values()]
     sources.append(adapt(Items(1), default_collate, batched=False))  # see the last test
+    sources.append(adapt(tl.mix([table()], [1]), default_collate, True))  # see test_mix.py
     assert concrete(BatchSource) <= set().union(*map(used, sources))
 
 
