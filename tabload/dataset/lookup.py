@@ -46,7 +46,9 @@ class Lookup:
         if not len(keys) or (isinstance(keys, pl.Series) and keys.dtype == pl.Null):
             return np.full(len(keys), ABSENT)
         kind = "integers" if isinstance(keys, np.ndarray) else key_kind("keys", keys.dtype)
-        if kind != self._kind:
+        # A batch delivers times as integers.
+        is_physical = kind == "integers" and self._stored.schema[self._on].is_temporal()
+        if kind != self._kind and not is_physical:
             raise SchemaError(
                 f"the keys are {kind}, but column {self._on!r} is "
                 f"{self._stored.schema[self._on]}. Cast one of them."
@@ -70,7 +72,8 @@ def _flattened(keys: Any) -> tuple[np.ndarray[Any, Any] | pl.Series, tuple[int, 
             return array.ravel(), array.shape
         if array.ndim > 1 or array.dtype.kind == "S":
             raise TypeError(f"keys of the shape {array.shape} must be integers, not {array.dtype}")
-        keys = list(keys) if isinstance(keys, list | tuple) else array.ravel().tolist()
+        if not isinstance(keys, list | tuple):
+            keys = array.ravel() if array.dtype.kind in "mM" else array.ravel().tolist()
     require_polars()
     series = pl.Series(keys)
     return series, (len(series),)

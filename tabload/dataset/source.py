@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from math import inf
 from typing import Any
 
 import polars as pl
@@ -23,12 +24,12 @@ from tabload.hashing import derive_identity
 from tabload.indices import Rows, checked_rows
 from tabload.machine import available_bytes, format_bytes
 from tabload.plan.pushdown import unpruned
-from tabload.sampling.windows import WINDOW_BYTES
 from tabload.store.table import Stored
 from tabload.store.views import in_records, in_stores, stored_as
 from tabload.table import ColumnMetadata, Table, arrow_columns
 from tabload.waiting import Waits
 
+_MAPPED_BYTES = 128 << 20
 _counting_every_file = ContextVar("counting_every_file", default=False)
 
 
@@ -45,7 +46,7 @@ class TableSource(BatchSource):
         self._looked = self._opened = False
         self._storing = threading.RLock()
         # An epoch that passes through mapped rows once lets their pages go, as a scan does.
-        self._is_passing_through, self._unforgotten = False, 0
+        self._forget_every, self._unforgotten = inf, 0  # in rows
         self._lookups: dict[str, Lookup] = {}
         #: The table whose row groups decide a window's order, which loaded state may have fixed.
         self.grouped = table
@@ -79,7 +80,8 @@ class TableSource(BatchSource):
                 if not self.table.cached:
                     raise
                 _warn_of_paging(len(self) * self.row_bytes())
-        self._is_passing_through &= not randomly
+        if randomly:
+            self._forget_every = inf
         if randomly and self._stored is not None and self._stored.store.is_mapped:
             _warn_of_paging(self._stored.store.nbytes)
 
@@ -87,11 +89,10 @@ class TableSource(BatchSource):
         stored, rows = self.stored(), checked_rows(keys, len(self))
         if stored is not None:
             group = stored.gather(rows, sizes, allocate)
-            if self._is_passing_through:
-                self._unforgotten += group.nbytes
-                if self._unforgotten > WINDOW_BYTES:
-                    self._unforgotten = 0
-                    stored.store.forget(0, stored.store.rows)
+            self._unforgotten += len(rows)
+            if self._unforgotten >= self._forget_every:
+                self._unforgotten = 0
+                stored.store.forget(0, stored.store.rows)
             return group
         table, untouched = self.table, arrow_columns(self.table.metadata)
         columns = convert_table(self.frame(rows), untouched, lambda i: table.locate(int(rows[i])))
@@ -123,7 +124,11 @@ class TableSource(BatchSource):
 
     def stream(self, window_rows: int | None) -> Table | None:
         if (stored := self.stored()) is not None and not stored.store.has_records:
-            self._is_passing_through = bool(window_rows) and stored.store.is_mapped
+            store = stored.store
+            if store.is_mapped:
+                self._forget_every = min(
+                    window_rows or inf, _MAPPED_BYTES * store.rows / max(store.nbytes, 1)
+                )
             return None  # a window would hold copies of what it only points to
         return self.table if window_rows or self.uncached() else None
 

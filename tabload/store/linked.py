@@ -49,7 +49,9 @@ class LinkedStore(Store):
 
     def column_bytes(self, name: str) -> int:
         if name in self._added:
-            return self._right.column_bytes(self._added[name]) * self.rows // self._right.rows
+            return (
+                self._right.column_bytes(self._added[name]) * self.rows // max(self._right.rows, 1)
+            )
         return int(self._left.row_bytes([name]) * self.rows)
 
     def forget(self, start: int, stop: int) -> None:

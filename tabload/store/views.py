@@ -36,20 +36,27 @@ def in_stores(table: Table) -> Table:
         return stored
     if isinstance(table, Join) and isinstance(left := in_stores(table.input), Stored):
         return _linked(table, left)
-    if table.cached and isinstance(table, Step) and any(map(_is_gathered, table.steps())):
+    if table.cached and isinstance(table, Step) and _is_gathered(table):
         return table  # its later steps run on each batch
     view = table.view()
     if isinstance(table, Concat) and any(part.cached for part in table.inputs):
-        parts = [materialise(p) if (s := stored_as(p)) is None else s for p in table.inputs]
-        return Concat(parts) if (joined := _joined(table, parts)) is None else joined
+        parts = [in_stores(part) for part in table.inputs]
+        joined = _joined(table, (part if isinstance(part, Stored) else None for part in parts))
+        return Concat(parts) if joined is None else joined
     inputs = view.table.inputs if view is not None and isinstance(view.table, Concat) else []
     if inputs and all(isinstance(part, Stored) or part.view() for part in inputs):
         return table  # their layouts differ, so each is read by itself
     return materialise(table)
 
 
-def _is_gathered(step: Step) -> bool:
-    return step.is_gathered or (isinstance(step.input, Stored) and not step.input.store.has_records)
+def _is_gathered(table: Table) -> bool:
+    """Whether its rows share values, so that a copy would be larger than what it reads."""
+    if isinstance(table, Step):
+        steps = list(table.steps())
+        return any(step.is_gathered for step in steps) or _is_gathered(steps[-1].input)
+    if isinstance(table, Concat):
+        return any(map(_is_gathered, table.inputs))
+    return isinstance(table, Stored) and not table.store.has_records
 
 
 def in_records(table: Table) -> Stored:

@@ -174,3 +174,16 @@ def test_strings_are_looked_up_from_a_transform():
     assert [row["age"] for row in rows(loader)] == [20, 50, 90] * 20
     for keys in (["i", None], pl.Series(["i", "?"], dtype=pl.Categorical), pa.array(["i", "?"])):
         assert users.lookup(keys, on="name", missing="zeros")["age"].tolist() == [90, 0]
+
+
+def test_an_empty_other_table():
+    users = tl.from_polars(USERS).select("user", x=c("age") / 2)
+    events, nobody = users.select("user").cache(), users.head(0)
+    assert list(tl.DataLoader(events.join(nobody, "user"), 2, True)) == []
+    assert events.join(nobody, "user", "left")[:]["x"].isnan().tolist() == [True] * 3
+
+
+def test_times_are_looked_up_as_arrays_and_as_a_batchs_integers():
+    table = tl.from_polars(USERS.select("age", t=c("user").cast(pl.Datetime("ns"))))
+    for keys in (np.array([2, 5], "M8[ns]"), table[[2, 0]]["t"]):
+        assert table.lookup(keys, on="t")["age"].tolist() == [20, 50]

@@ -110,7 +110,8 @@ def test_a_split_by_time_stores_no_windows(tmp_path):
     before = psutil.Process().memory_info().rss
     windows = tl.from_polars(frame).cache(tmp_path).sliding(1000, static="time")
     early = windows.filter(c("time") < 150_000)
-    for table, shuffle in [(early, True), (early, "window"), (early.with_columns(y=1), True)]:
+    later = [tl.concat([early, early]).with_columns(y=1), tl.concat([early.with_columns(y=1)] * 2)]
+    for table, shuffle in [(early, True), (early, "window"), *((t, True) for t in later)]:
         batch = next(iter(tl.DataLoader(table, 8, shuffle, num_workers=0)))
         assert batch["x"][:, -1].tolist() == (batch["time"] / 2).tolist()
         assert psutil.Process().memory_info().rss - before < 300 << 20  # they would take 1.2 GB
@@ -134,3 +135,12 @@ def test_bad_windows_are_explained():
     ]:
         with pytest.raises(error, match=message):
             attempt()
+
+
+def test_a_window_shuffle_lets_a_caches_pages_go(tmp_path):
+    frame = pl.DataFrame({"y": np.arange(400_000), "x": np.ones((400_000, 64), np.float32)})
+    cached = tl.from_polars(frame).cache(tmp_path)
+    loader = tl.DataLoader(cached.select("y").sliding(2), 500, "window", window_rows=20_000)
+    assert sum(batch.num_rows for batch in loader) == 399_999
+    mapped = [m for m in psutil.Process().memory_maps() if m.path.startswith(str(tmp_path))]
+    assert sum(m.rss for m in mapped) < sum(m.size for m in mapped) * 0.9
