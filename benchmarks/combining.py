@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections import deque
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -44,7 +45,7 @@ def joins(rows, folder):
                 }
             yield batch
 
-    return table, BATCH, by_hand
+    return table, BATCH, {"two joins, against index_select": (by_hand, False)}
 
 
 def windows(rows, folder):
@@ -54,13 +55,18 @@ def windows(rows, folder):
     table = tl.from_polars(frame).cache(folder).sliding(LENGTH, by="series").select("x")
     starts = torch.arange(len(values) - LENGTH + 1)
     starts = starts[starts // each == (starts + LENGTH - 1) // each]
-    unfolded = values.unfold(0, LENGTH, 1).transpose(1, 2)
+    unfolded = values.unfold(0, LENGTH, 1)
 
-    def by_hand(order):
+    def by_hand(view, order):
         for index in starts[order].split(256):
-            yield {"x": unfolded.index_select(0, index)}
+            yield {"x": view.index_select(0, index)}
 
-    return table, 256, by_hand
+    # Transposed first, each window is one run of memory, which torch copies whole.
+    loops = {
+        "windows, against unfold and index_select": (partial(by_hand, unfolded), True),
+        "the same, with the view transposed first": (partial(by_hand, unfolded.mT), False),
+    }
+    return table, 256, loops
 
 
 def seconds(make):
@@ -69,9 +75,10 @@ def seconds(make):
     return time.perf_counter() - start
 
 
-def compare(name, table, size, by_hand, repeats):
+def compare(name, table, size, by_hand, is_transposed, repeats):
     rows = torch.randperm(len(table))[:size]
     ours, theirs = table[rows], next(by_hand(rows))
+    theirs = {n: column.mT for n, column in theirs.items()} if is_transposed else theirs
     if ours.keys() != theirs.keys() or not all(ours[n].equal(theirs[n]) for n in ours):
         raise SystemExit(f"{name}: the rows differ")
     loader = tl.DataLoader(table, size, shuffle=True)
@@ -88,7 +95,9 @@ def main():
     args = parser.parse_args()
     for make in (joins, windows):
         with tempfile.TemporaryDirectory() as folder:
-            compare(make.__name__, *make(args.rows, folder), args.repeats)
+            table, size, loops = make(args.rows, folder)
+            for name, loop in loops.items():
+                compare(name, table, size, *loop, args.repeats)
 
 
 if __name__ == "__main__":
