@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tabload.batch_source import BatchSource
 from tabload.dataset import TableDataset, concat
 from tabload.indices import positive
@@ -57,7 +59,7 @@ def _checked_weights(weights: Any, count: int) -> list[float]:
     try:
         if isinstance(weights, str | bytes | Mapping | set):
             raise TypeError
-        shares = [float(weight) for weight in weights]
+        shares = [_as_written(weight) for weight in weights]
     except (TypeError, ValueError):
         raise TypeError(
             f"weights must be a list of numbers, one for each dataset, not {weights!r}"
@@ -72,6 +74,12 @@ def _checked_weights(weights: Any, count: int) -> list[float]:
             f"weights must be finite and not negative, and one must be above 0, not {shares}"
         )
     return shares
+
+
+def _as_written(weight: Any) -> float:
+    """A float32's 0.9 is 0.89999998, which would cost a row."""
+    is_single = str(getattr(weight, "dtype", "")).endswith("float32")
+    return float(str(np.float32(float(weight)))) if is_single else float(weight)
 
 
 def _source(dataset: Any, number: int) -> BatchSource:

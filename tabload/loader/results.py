@@ -61,7 +61,9 @@ def merge(batches: Sequence[Any], order: Rows) -> Any:
     if isinstance(first, torch.Tensor):
         kinds = {(batch.dtype, batch.shape[1:]) for batch in batches}
         if len(kinds) > 1:
-            raise SchemaError(f"a ConcatDataset's parts give different tensors: {kinds}")
+            raise SchemaError(
+                f"the parts of a ConcatDataset or a mix give different tensors: {kinds}"
+            )
         return select_rows(torch.cat(list(batches)), order)
     if isinstance(first, Ragged):
         lengths = torch.cat([batch.lengths for batch in batches]).numpy()
@@ -77,7 +79,9 @@ def merge(batches: Sequence[Any], order: Rows) -> Any:
     if isinstance(first, Mapping):
         if any(batch.keys() != first.keys() for batch in batches):
             names = [list(batch) for batch in batches]
-            raise SchemaError(f"a ConcatDataset's parts give different columns: {names}")
+            raise SchemaError(
+                f"the parts of a ConcatDataset or a mix give different columns: {names}"
+            )
         return Batch({name: merge([batch[name] for batch in batches], order) for name in first})
     if _holds_columns(first):
         return _like(first, [merge(group, order) for group in zip(*batches, strict=True)])

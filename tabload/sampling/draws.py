@@ -7,19 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from tabload.hashing import derive_key, hash_integers
 from tabload.indices import Rows
-from tabload.once import once
 from tabload.permutation import Permutation
 from tabload.sampling.shards import Span
 
-# Passes over a source this small are shuffled many at once, up to `_CYCLE_ROWS`, and then reused.
+# Passes over a source this small are shuffled many at once, up to `_RUN_ROWS` at a time.
 _SMALL_ROWS = 4096
-_CYCLE_ROWS = 1 << 15
+_RUN_ROWS = 1 << 15
 
 
 @dataclass
@@ -32,9 +31,11 @@ class Draws:
     def fill(self, start: int, out: Rows, first: int) -> None:
         """Write the rows of the draws from `start` on, counting the source's rows from `first`."""
         small = self.length <= _SMALL_ROWS
-        for number, low, part in parts(len(self._cycle) if small else self.length, start, out):
+        passes_in_run = -(-min(self.count, _RUN_ROWS) // self.length) if small else 1
+        for number, low, part in parts(passes_in_run * self.length, start, out):
             if small:
-                np.add(self._cycle[low : low + len(part)], first, out=part)
+                run = _run_of_passes(self.length, passes_in_run, self.key, number)
+                np.add(run[low : low + len(part)], first, out=part)
             elif self.key is None:
                 count_from(first + low, part)
             else:
@@ -42,13 +43,13 @@ class Draws:
                 if first:
                     part += first
 
-    @once
-    def _cycle(self) -> Rows:
-        count = -(-min(self.count, _CYCLE_ROWS) // self.length)
-        if self.key is None:
-            return np.tile(np.arange(self.length), count)
-        hashes = hash_integers(np.arange(count * self.length), derive_key(*self.key))
-        return hashes.reshape(count, self.length).argsort(axis=1).ravel()
+
+@lru_cache(16)
+def _run_of_passes(length: int, count: int, key: tuple[int | str, ...] | None, number: int) -> Rows:
+    if key is None:
+        return np.tile(np.arange(length), count)
+    draws = np.arange(number * count * length, (number + 1) * count * length)
+    return hash_integers(draws, derive_key(*key)).reshape(count, length).argsort(axis=1).ravel()
 
 
 def passes(length: int, start: int, stop: int) -> Iterator[tuple[int, Span]]:

@@ -270,3 +270,16 @@ def test_errors_say_what_to_do():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def numbered(start, stop):
+    return tl.from_polars(pl.select(id=pl.int_range(start, stop)))
+
+
+def test_each_pass_over_a_small_source_has_an_order_of_its_own():
+    mixed = tl.mix([numbered(0, 4096)], [1], num_rows=20 * 4096)
+    assert len({tuple(batch["id"].tolist()) for batch in tl.DataLoader(mixed, 4096, True)}) == 20
+
+
+def test_float32_weights_cost_no_row():
+    assert len(tl.mix([numbered(0, 9000), numbered(0, 1000)], torch.tensor([0.9, 0.1]))) == 10_000
