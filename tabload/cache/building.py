@@ -21,6 +21,7 @@ from tabload.batch.columns import Locate
 from tabload.cache import directory as folders
 from tabload.cache.assembly import assemble
 from tabload.cache.branches import Branch, find_branches
+from tabload.cache.checking import check_whole
 from tabload.cache.contents import Contents, Leaf
 from tabload.cache.entry import EntryStore, SegmentedStore
 from tabload.cache.manifest import DamagedError
@@ -75,6 +76,7 @@ class _SharedBuild:
                 self._index.notice_changes(whole)
             if self._index.has_changes:  # some that were chosen before that showed are stale
                 self._segments = choose_segments(pieces, lengths, self._index.has)
+        self._nbytes = sum(segment.nbytes for segment in self._segments)
 
     def finish(self) -> EntryStore:
         try:
@@ -137,9 +139,8 @@ class _SharedBuild:
             for path in index.rejected[segment.key]:
                 if path.parent == directory:  # or it would be kept in place of the new one
                     folders.discard(path)
-            total = sum(one.nbytes for one in self._segments)
             share = Share(
-                len(self._segments), segment.nbytes / total if segment.nbytes else 1, threads
+                len(self._segments), segment.nbytes / self._nbytes if segment.nbytes else 1, threads
             )
             write = partial(self._writer.write, segment, share)
             index.found[segment.key] = folders.build(directory, segment.key, write)
@@ -149,7 +150,7 @@ class _SharedBuild:
         places = [self._index.found[segment.key] for segment in self._segments]
         try:
             key = assemble(self._contents, self._segments, places, folder)
-            folders.check_whole(folder)
+            check_whole(folder)
         except (FileNotFoundError, DamagedError) as error:
             raise _SegmentGoneError(error) from None
         return key

@@ -43,7 +43,14 @@ def check(folder: Path, manifest: Manifest, layout: Layout) -> None:
     check_if_unflushed(folder, manifest)
 
 
-def check_sizes(parts: Mapping[Path, Manifest]) -> None:
+def check_whole(folder: Path) -> Manifest:
+    """Raises `DamagedError` if a file is missing or has the wrong size."""
+    manifest, parts = read_manifests(folder)
+    _check_sizes(parts)
+    return manifest
+
+
+def _check_sizes(parts: Mapping[Path, Manifest]) -> None:
     for folder, manifest in parts.items():
         for name, size in manifest.sizes.items():
             with opened(folder / name, size):
@@ -70,7 +77,7 @@ def verify(folder: Path, verified: set[tuple[int, int]] | None = None) -> None:
     `verified` collects the files that are sound, so that a shared segment is read once.
     """
     _, parts = read_manifests(folder)
-    check_sizes(parts)
+    _check_sizes(parts)
     for place in {folder, *parts}:
         if (place / SAMPLES).exists():  # a copy opens without them
             read_samples(place)

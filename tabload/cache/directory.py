@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tabload.cache.checking import check_sizes, read_manifests
+from tabload.cache.checking import check_whole
 from tabload.cache.contents import SHARED_DIGITS, Contents
 from tabload.cache.entry import EntryStore, open_store
 from tabload.cache.manifest import (
@@ -23,7 +23,6 @@ from tabload.cache.manifest import (
     MANIFEST,
     SEGMENT_NAME,
     DamagedError,
-    Manifest,
     is_own_file,
 )
 from tabload.cache.samples import read_samples
@@ -109,13 +108,6 @@ def own_files(folder: Path) -> Iterator[Path]:
 
 def _is_own_folder(path: Path) -> bool:
     return bool(SEGMENT_NAME.fullmatch(path.name)) and path.is_dir() and not path.is_symlink()
-
-
-def check_whole(folder: Path) -> Manifest:
-    """Raises `DamagedError` if a file is missing or has the wrong size."""
-    manifest, parts = read_manifests(folder)
-    check_sizes(parts)
-    return manifest
 
 
 def find(

@@ -62,12 +62,11 @@ class Manifest:
 
     def to_json(self) -> str:
         arrow_schema = export(pl.DataFrame(schema=self.schema)).schema.serialize()
+        # One piece stays at version 1, so that earlier releases can read it.
         is_one_piece = not (self.segments or SEGMENT_NAME.fullmatch(self.key))
         content: dict[str, Any] = {
             "format": FORMAT,
-            "version": 1
-            if is_one_piece
-            else VERSION,  # so that earlier releases read what they can
+            "version": 1 if is_one_piece else VERSION,
             "key": self.key,
             "rows": self.rows,
             "columns": [

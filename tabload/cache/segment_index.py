@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tabload.cache.behaviour import BehaviourCheck
 from tabload.cache.branches import Branch
-from tabload.cache.checking import check_if_unflushed, check_sizes
+from tabload.cache.checking import check_if_unflushed, check_whole
 from tabload.cache.contents import Contents, steps_among
-from tabload.cache.manifest import MANIFEST, SEGMENT, SEGMENT_NAME, Manifest
+from tabload.cache.manifest import MANIFEST, SEGMENT, SEGMENT_NAME
 from tabload.cache.samples import read_samples
 from tabload.cache.segments import HEAD_DIGITS, Segment
 from tabload.cache.unfinished import NAME, UNFINISHED, has_live_owner
@@ -30,8 +30,12 @@ class SegmentIndex:
         #: Where each segment that can be used is, by its key.
         self.found: dict[str, Path] = {}
         self.rejected: dict[str, list[Path]] = defaultdict(list)
-        #: Whether a function has changed unseen, and the newest time at which it had not yet.
-        self.has_changes, self._changed_at = False, -1
+        self._changed_at = -1  # the newest time at which a changed function was still as before
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether a function has changed where its fingerprint cannot see."""
+        return self._changed_at >= 0
 
     def refresh(self) -> None:
         names = os.listdir(self._directory)
@@ -85,7 +89,7 @@ class SegmentIndex:
                 is_loose = path.parent == self._directory
                 holders = self._directory.glob(f"*{SEGMENT}") if is_loose else [path.parent]
                 if (written := max(map(_written, holders), default=0)) > self._changed_at:
-                    self._changed_at, self.has_changes = written, True
+                    self._changed_at = written
                     self.found.clear()
         return self.has(segment)
 
@@ -112,8 +116,7 @@ class SegmentIndex:
 
 def _is_whole(path: Path) -> bool:
     try:
-        manifest = Manifest.read(path)
-        check_sizes({path: manifest})
+        manifest = check_whole(path)
         check_if_unflushed(path, manifest)
     except CacheError:
         return False

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from tabload.cache import directory
-from tabload.cache.checking import verify
+from tabload.cache.checking import check_whole, verify
 from tabload.cache.manifest import MANIFEST, SEGMENT, DamagedError, Manifest
 from tabload.cache.unfinished import UNFINISHED
 from tabload.errors import CacheError
@@ -71,7 +71,7 @@ def _examine(folder: Path, every_byte: bool, verified: set[tuple[int, int]]) -> 
         entry.rows, entry.columns = manifest.rows, manifest.schema.names()
         entry.segments = len(manifest.segments) or None
         entry.written = (folder / MANIFEST).stat().st_mtime  # its segments may be older
-        directory.check_whole(folder)
+        check_whole(folder)
         if every_byte:
             verify(folder, verified)
     except DamagedError as damage:

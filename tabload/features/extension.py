@@ -58,11 +58,7 @@ class Extension:
                 f"{list(keys)}. Give one input for each, named with .alias()."
             )
         columns = {column: found[column] for column in keys}
-        if feature._shared:
-            learners = dict.fromkeys(columns, feature._extender(columns))
-        else:
-            learners = {key: feature._extender({key: dtype}) for key, dtype in columns.items()}
-        self.reading = Reading(exprs, learners)
+        self.reading = Reading(exprs, feature._for_each(columns, feature._extender))
 
     def finish(self) -> Vocabulary:
         # What it was fitted on stays, since the old codes depend on it, and so do cache keys.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import polars as pl
@@ -77,10 +77,17 @@ class Feature(ABC):
             self._fit = Fitted(encoders, training, self._shared)
 
     def _learners(self, columns: Mapping[str, pl.DataType]) -> dict[str, Learner]:
+        return self._for_each(columns, self._learner)
+
+    def _for_each(
+        self,
+        columns: Mapping[str, pl.DataType],
+        learner: Callable[[Mapping[str, pl.DataType]], Learner],
+    ) -> dict[str, Learner]:
         """A learner for each column. Those of a shared feature are one and the same."""
         if self._shared:
-            return dict.fromkeys(columns, self._learner(columns))
-        return {name: self._learner({name: dtype}) for name, dtype in columns.items()}
+            return dict.fromkeys(columns, learner(columns))
+        return {name: learner({name: dtype}) for name, dtype in columns.items()}
 
     def _state(self, name: str) -> Json:
         """What is saved about one column, for `_restore`."""

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from tabload.batch.allocation import Allocate
 from tabload.batch_source import BatchSource, Shuffle
 from tabload.indices import Rows
-from tabload.loader.wrappers import Wrapper
+from tabload.loader.wrappers import RowsOf
 from tabload.sampling.mixing import Groups, Mixture
 from tabload.sampling.orders import Order
 from tabload.table import Table
@@ -41,15 +41,14 @@ def unnumbered(consequence: str) -> TypeError:
     )
 
 
-class MixSource(Wrapper):
+class MixSource(RowsOf):
     """Its length is an epoch's, but its keys number the rows of all the sources."""
 
     takes_samplers = False
 
     def __init__(self, whole: BatchSource, sources: list[BatchSource], mixture: Mixture) -> None:
         super().__init__([whole])
-        self._whole, self._sources, self.mixture = whole, sources, mixture
-        self.by_batch, self.groups_batches, self.stage = True, whole.groups_batches, whole.stage
+        self._sources, self.mixture, self.by_batch = sources, mixture, True
 
     def __len__(self) -> int:
         return self.mixture.interleaving.total
@@ -75,15 +74,6 @@ class MixSource(Wrapper):
 
     def stream(self, window_rows: int | None) -> Table | None:
         return self._whole.stream(window_rows)
-
-    def row_bytes(self) -> float:
-        return self._whole.row_bytes()
-
-    def schema(self, *, running_code: bool) -> pl.Schema | None:
-        return self._whole.schema(running_code=running_code)
-
-    def remedy(self, streamed: bool) -> tuple[str, str]:
-        return self._whole.remedy(streamed)
 
     def _groups(self) -> list[Groups]:
         return [source.row_groups() for source in self._sources]

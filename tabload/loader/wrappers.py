@@ -76,11 +76,28 @@ def _suits_windows(table: Table, window_rows: int) -> bool:
     return table.seekable or bool(largest <= _MOST_DECODINGS * window_rows / BLOCKS_IN_A_WINDOW)
 
 
-class SubsetSource(Wrapper):
+class RowsOf(Wrapper):
+    """Some rows of one source, which are like any of its others."""
+
+    def __init__(self, parts: list[BatchSource]) -> None:
+        super().__init__(parts)
+        [self._whole] = parts
+        self.groups_batches, self.stage = self._whole.groups_batches, self._whole.stage
+
+    def row_bytes(self) -> float:
+        return self._whole.row_bytes()
+
+    def schema(self, *, running_code: bool) -> pl.Schema | None:
+        return self._whole.schema(running_code=running_code)
+
+    def remedy(self, streamed: bool) -> tuple[str, str]:
+        return self._whole.remedy(streamed)
+
+
+class SubsetSource(RowsOf):
     def __init__(self, parts: list[BatchSource], indices: Any) -> None:
         super().__init__(parts)
-        [self._whole], self._indices = parts, indices
-        self.groups_batches, self.stage = self._whole.groups_batches, self._whole.stage
+        self._indices = indices
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -104,15 +121,6 @@ class SubsetSource(Wrapper):
         if table is None or (np.diff(self._rows) <= 0).any():
             return None
         return Subset(table, self._rows)
-
-    def row_bytes(self) -> float:
-        return self._whole.row_bytes()
-
-    def schema(self, *, running_code: bool) -> pl.Schema | None:
-        return self._whole.schema(running_code=running_code)
-
-    def remedy(self, streamed: bool) -> tuple[str, str]:
-        return self._whole.remedy(streamed)
 
 
 class ConcatSource(Wrapper):

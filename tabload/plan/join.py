@@ -68,11 +68,11 @@ def _check_keys(schema: pl.Schema, keys: Sequence[str], other: KeyedTable) -> No
 
 
 @dataclass(eq=False, repr=False)
-class Matched(Masked):
+class _ByKey(Step):
+    """A step that finds each row's keys in another table."""
+
     other: KeyedTable
     keys: tuple[str, ...]
-
-    tag = "matched"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,6 +81,11 @@ class Matched(Masked):
     @property
     def is_row_wise(self) -> bool:
         return True
+
+
+@dataclass(eq=False, repr=False)
+class Matched(_ByKey, Masked):
+    tag = "matched"
 
     def resolve(self) -> tuple[pl.Schema, Mapping[str, ColumnMetadata]]:
         _check_keys(self.parent.schema, self.keys, self.other)
@@ -93,21 +98,11 @@ class Matched(Masked):
 
 
 @dataclass(eq=False, repr=False)
-class Join(Step):
-    other: KeyedTable
-    keys: tuple[str, ...]
+class Join(_ByKey):
     suffix: str
 
     tag = "join"
     is_gathered = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.has_static_schema &= self.other.table.has_static_schema
-
-    @property
-    def is_row_wise(self) -> bool:
-        return True
 
     @once
     def added(self) -> dict[str, str]:
