@@ -32,16 +32,12 @@ def disk_bytes(folder):
     return sum({stat.st_ino: stat.st_size for stat in stats}.values())
 
 
-def outputs(table):
-    return {k: v if isinstance(v, str) else tl.stack(*v) for k, v in table.outputs.items()}
-
-
 def slide(table, folder, repeats):
     """A day is one of the table's files. Both sides scan, filter, build and open."""
 
     def build(first, last, cache):
         days = tl.scan_parquet(folder / "log").filter(pl.col("date").is_between(first, last))
-        return len(days.select(**outputs(table)).cache(folder / cache))
+        return len(table.select(days).cache(folder / cache))
 
     paths, times, sizes = table.paths(), [], []
     for day in range(WINDOW_DAYS + repeats):
@@ -63,7 +59,7 @@ def slide(table, folder, repeats):
 def epoch(table, folder, repeats):
     paths = replace(table, name=f"{table.name}-in-{SEGMENTS}", files=SEGMENTS).paths()
     # Each part of a concat is a segment, however small. `head` keeps a table in one piece.
-    parts = tl.concat(tl.scan_parquet(path) for path in paths).select(**outputs(table))
+    parts = table.select(tl.concat(tl.scan_parquet(path) for path in paths))
     loaders = [
         tl.DataLoader(dataset.cache(folder / "epoch"), 4096, shuffle=True, seed=0)
         for dataset in (parts, parts.head(table.rows))

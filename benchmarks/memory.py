@@ -31,8 +31,7 @@ def resident(field):
 
 def clicks(times):
     """The table's files, `times` times over."""
-    stacks = {name: v if isinstance(v, str) else tl.stack(*v) for name, v in CLICKS.outputs.items()}
-    return tl.scan_parquet(CLICKS.paths() * times).select(**stacks)
+    return CLICKS.select(tl.scan_parquet(CLICKS.paths() * times))
 
 
 def epoch(dataset, shuffle):

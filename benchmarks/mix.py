@@ -32,11 +32,10 @@ def ratio(mixed, whole, shuffle, repeats):
 
 
 def compare(table, cached, shuffles, repeats):
-    outputs = {k: v if isinstance(v, str) else tl.stack(*v) for k, v in table.outputs.items()}
     paths = table.paths()
 
     def parts(*cuts):
-        scans = (tl.scan_parquet(paths[a:b]).select(**outputs) for a, b in pairwise([*cuts, None]))
+        scans = (table.select(tl.scan_parquet(paths[a:b])) for a, b in pairwise([*cuts, None]))
         return [scan.cache() if cached else scan for scan in scans]
 
     [whole], two, four = parts(0), parts(0, 1), parts(0, 1, 2, 3)

@@ -50,7 +50,6 @@ def write(folder, rows, group_rows):
 
 def contenders(path, options):
     """Each starts from the URL, so opening counts. polars and pyarrow only decode."""
-    stacks = {name: v if isinstance(v, str) else tl.stack(*v) for name, v in CLICKS.outputs.items()}
 
     def scan():
         return tl.scan_parquet(f"s3://{path}/", storage_options=options)
@@ -66,7 +65,7 @@ def contenders(path, options):
 
     def build():
         with tempfile.TemporaryDirectory() as directory:
-            yield len(scan().select(**stacks).cache(directory))
+            yield len(CLICKS.select(scan()).cache(directory))
 
     def fit():
         dense, ids = Standardize(*CLICKS.outputs["dense"]), Vocabulary(*CLICKS.outputs["ids"])
@@ -77,8 +76,8 @@ def contenders(path, options):
             f"s3://{path}/", storage_options=options
         ).collect_batches(),
         "pyarrow": arrow,
-        "tabload, in order": lambda: tl.DataLoader(scan().select(**stacks), 4096),
-        "tabload, window": lambda: tl.DataLoader(scan().select(**stacks), 4096, "window"),
+        "tabload, in order": lambda: tl.DataLoader(CLICKS.select(scan()), 4096),
+        "tabload, window": lambda: tl.DataLoader(CLICKS.select(scan()), 4096, "window"),
         "tabload, building a cache": build,
         "tabload, fitting": fit,
     }

@@ -49,11 +49,17 @@ class Table:
             self._write(folder, rows)
         return sorted(folder.glob("*.parquet"))
 
-    def dataset(self, rows: int | None = None) -> Any:
+    def select(self, dataset: Any) -> Any:
+        """The outputs, from a tabload dataset that has this table's columns."""
         import tabload as tl  # here, so that a peer's process does not pay for it
 
         outputs = {k: v if isinstance(v, str) else tl.stack(*v) for k, v in self.outputs.items()}
-        return tl.scan_parquet(self.paths(rows)).select(**outputs)
+        return dataset.select(**outputs)
+
+    def dataset(self, rows: int | None = None) -> Any:
+        import tabload as tl
+
+        return self.select(tl.scan_parquet(self.paths(rows)))
 
     def tensors(self, rows: int | None = None) -> dict[str, Any]:
         """The table as a user would read it by hand. A list column is `(values, offsets)`."""

@@ -1,6 +1,7 @@
 """Batches as plain Python values, to compare with independent answers."""
 
 import math
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -53,3 +54,18 @@ def output(process):
     out, err = process.communicate()
     assert process.returncode == 0, err
     return out.strip()
+
+
+def rows_of_two_ranks(table, batch_size, shuffle):
+    """Both shards' rows. On the way, the second is stopped, and resumed on a pickled copy."""
+
+    def loader(rank, dataset=table):
+        window = {"window_rows": 16} if shuffle == "window" else {}
+        return tl.DataLoader(dataset, batch_size, shuffle, seed=2, shard=(rank, 2), **window)
+
+    shards = [rows(loader(rank)) for rank in range(2)]
+    done = rows([next(iter(stopped := loader(1)))])
+    resumed = loader(1, pickle.loads(pickle.dumps(table)))
+    resumed.load_state_dict(stopped.state_dict())
+    assert done + rows(resumed) == shards[1]
+    return shards[0] + shards[1]

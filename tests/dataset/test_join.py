@@ -1,6 +1,5 @@
 """`join` and `lookup` against polars' join."""
 
-import pickle
 import tempfile
 from datetime import date
 
@@ -12,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plain import rows, values
+from plain import rows, rows_of_two_ranks, values
 from polars.testing import assert_frame_equal
 
 import tabload as tl
@@ -77,17 +76,8 @@ def test_a_join_is_polars_join(kinds, how, route, shuffle, seed):
         assert_frame_equal(table.to_polars(), expected)
         table, expected = table.select(pl.exclude(on)), expected.drop(on)
 
-        def loader(rank, dataset=table):
-            window = {"window_rows": 16} if shuffle == "window" else {}
-            return tl.DataLoader(dataset, 5, shuffle, seed=2, shard=(rank, 2), **window)
-
-        shards = [rows(loader(rank)) for rank in range(2)]
-        whole = rows([tl.from_polars(expected)[:]])
-        assert sorted(shards[0] + shards[1], key=lambda row: row["id"]) == whole
-        done = rows([next(iter(stopped := loader(1)))])
-        resumed = loader(1, pickle.loads(pickle.dumps(table)))
-        resumed.load_state_dict(stopped.state_dict())
-        assert done + rows(resumed) == shards[1]
+        got, whole = rows_of_two_ranks(table, 5, shuffle), rows([tl.from_polars(expected)[:]])
+        assert sorted(got, key=lambda row: row["id"]) == whole
 
 
 USERS = pl.DataFrame(

@@ -1,6 +1,5 @@
 """`sliding` against windows that are cut from Python lists."""
 
-import pickle
 import tempfile
 from itertools import groupby
 
@@ -10,7 +9,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plain import rows, values
+from plain import rows_of_two_ranks, values
 
 import tabload as tl
 from tabload.errors import NullValueError, SchemaError, StateError
@@ -79,16 +78,7 @@ def test_windows_equal_those_cut_by_hand(data, shape, route, shuffle, then):
             table = table.with_columns(c("id") + 0)
         assert values(table[:]) == expected
 
-        def loader(rank, dataset=table):
-            window = {"window_rows": 16} if shuffle == "window" else {}
-            return tl.DataLoader(dataset, 3, shuffle, seed=2, shard=(rank, 2), **window)
-
-        shards = [rows(loader(rank)) for rank in range(2)]
-        assert sorted(shards[0] + shards[1], key=expected.index) == expected
-        done = rows([next(iter(stopped := loader(1)))])
-        resumed = loader(1, pickle.loads(pickle.dumps(table)))
-        resumed.load_state_dict(stopped.state_dict())
-        assert done + rows(resumed) == shards[1]
+        assert sorted(rows_of_two_ranks(table, 3, shuffle), key=expected.index) == expected
 
 
 def test_one_series_in_the_tables_order():
