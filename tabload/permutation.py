@@ -31,9 +31,9 @@ class Permutation:
         self.fill(start, rows)
         return rows
 
-    def fill(self, start: int, out: NDArray[np.int64]) -> None:
-        """Write the rows at the positions from `start` on."""
+    def fill(self, start: int, out: NDArray[np.int64], first: int = 0) -> None:
+        """Write the rows at the positions from `start` on, counting rows from `first`."""
         if self._small is not None:
-            out[:] = self._small[start : start + len(out)]
+            np.add(self._small[start : start + len(out)], first, out=out)
         else:
-            kernels.permute(self.size, self._high, self._low, self._keys, start, out)
+            kernels.permute(self.size, self._high, self._low, self._keys, start, first, out)

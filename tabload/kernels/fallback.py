@@ -94,8 +94,10 @@ def span_positions(starts: Array, offsets: Array) -> NDArray[np.int64]:
     return positions + np.arange(len(positions))
 
 
-def permute(size: int, high: int, low: int, keys: Array, start: int, out: Array) -> None:
-    """Map positions from `start` on to rows, by a keyed bijection of `range(size)`.
+def permute(
+    size: int, high: int, low: int, keys: Array, start: int, first: int, out: Array
+) -> None:
+    """Map positions from `start` on to rows from `first` on, by a keyed bijection of `range(size)`.
 
     A position is two digits, in radices `high` and `low`. Each round of a Feistel network adds
     a hash of one digit to the other. A result past `size` goes through again (cycle walking).
@@ -109,12 +111,13 @@ def permute(size: int, high: int, low: int, keys: Array, start: int, out: Array)
     pending = np.arange(len(out))
     bits = 16 if max(high, low) <= 2**16 else 32  # products that fit 32 bits vectorise better
     while len(pending):
-        first, second = np.divmod(out[pending], low)
+        one, other = np.divmod(out[pending], low)
         for key in keys.reshape(-1, 2, 2):
-            first = (first + _round_hash(second, high, key[0], bits)) % high
-            second = (second + _round_hash(first, low, key[1], bits)) % low
-        out[pending] = first * low + second
+            one = (one + _round_hash(other, high, key[0], bits)) % high
+            other = (other + _round_hash(one, low, key[1], bits)) % low
+        out[pending] = one * low + other
         pending = pending[out[pending] >= size]
+    out += first
 
 
 def weave(first: Array, second: Array, share: int, total: int, phase: int, out: Array) -> None:

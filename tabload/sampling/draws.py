@@ -39,9 +39,7 @@ class Draws:
             elif self.key is None:
                 count_from(first + low, part)
             else:
-                Permutation(self.length, *self.key, number).fill(low, part)
-                if first:
-                    part += first
+                Permutation(self.length, *self.key, number).fill(low, part, first)
 
 
 @lru_cache(16)

@@ -2,7 +2,8 @@
 
 Sources are merged two at a time, each pair as evenly as whole rows allow, so any range of
 positions is found by arithmetic alone. In any range, each of up to four sources is within two rows
-of its share. With more, some weights allow no such merging, and get a bound a few tenths higher.
+of its share. With more, some weights allow no such merging. The worst that a search found have a
+bound of 2.32, which is still within two of the share rounded to whole rows.
 """
 
 from __future__ import annotations

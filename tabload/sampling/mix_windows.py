@@ -79,8 +79,7 @@ class Scattered:
         def places(start: int, out: Rows, first: int) -> None:
             for number, low, part in parts(length, start, out):
                 shuffle, entry, before = shuffles[number]
-                shuffle.fill(low - entry, part)
-                part += first + before
+                shuffle.fill(low - entry, part, first + before)
 
         return streams, places
 

@@ -77,11 +77,11 @@ def test_permute_agrees_with_its_fallback(high, low, seed):
     size = high * low - seed % low
     keys, start = noise(seed, 48).view(np.uint32), seed % size
     ours, theirs = np.empty((2, min(size - start, 1500)), np.int64)
-    native.permute(size, high, low, keys, start, ours)
-    fallback.permute(size, high, low, keys, start, theirs)
+    native.permute(size, high, low, keys, start, start % 7, ours)
+    fallback.permute(size, high, low, keys, start, start % 7, theirs)
     assert np.array_equal(ours, theirs)
     assert len(set(ours.tolist())) == len(ours)
-    assert 0 <= ours.min() <= ours.max() < size
+    assert 0 <= ours.min() - start % 7 <= ours.max() - start % 7 < size
 
 
 @either
@@ -103,10 +103,10 @@ def test_permute_agrees_with_its_fallback(high, low, seed):
         (IndexError, "gather_spans", (noise(0, 8), 1, i64(0, 0), i64(0, 6, 4), noise(0, 4))),
         (ValueError, "gather_spans", (noise(0, 8), 1, i64(0), i64(0, 5), noise(0, 4))),
         (ValueError, "gather_spans", (noise(0, 8), 1, i64(0), i64(), noise(0, 4))),
-        (IndexError, "permute", (9, 3, 3, KEYS, 8, i64(0, 0))),
-        (IndexError, "permute", (9, 3, 3, KEYS, -1, i64(0))),
-        (ValueError, "permute", (10, 3, 3, KEYS, 0, i64(0))),
-        (ValueError, "permute", (9, 3, 3, KEYS[:4], 0, i64(0))),
+        (IndexError, "permute", (9, 3, 3, KEYS, 8, 0, i64(0, 0))),
+        (IndexError, "permute", (9, 3, 3, KEYS, -1, 0, i64(0))),
+        (ValueError, "permute", (10, 3, 3, KEYS, 0, 0, i64(0))),
+        (ValueError, "permute", (9, 3, 3, KEYS[:4], 0, 0, i64(0))),
     ],
 )
 def test_every_bound_is_checked(kernel, error, name, arguments):
@@ -117,7 +117,7 @@ def test_every_bound_is_checked(kernel, error, name, arguments):
 def test_python_runs_while_a_kernel_does():
     size = 1 << 24
     out = np.full(size, -1)
-    thread = threading.Thread(target=native.permute, args=(size, 4096, 4096, KEYS, 0, out))
+    thread = threading.Thread(target=native.permute, args=(size, 4096, 4096, KEYS, 0, 0, out))
     thread.start()
     seen_half_done = False
     while thread.is_alive() and not seen_half_done:

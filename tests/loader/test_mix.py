@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from loader_datasets import Batches, Items
 from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, Subset, TensorDataset
@@ -82,6 +82,17 @@ def test_batches_are_in_proportion_and_a_source_is_used_up_first(shuffle, case, 
         for one_pass in (rows[at : at + length] for at in range(0, len(rows), length)):
             assert len(set(one_pass) & set(range(length))) == len(one_pass)
             assert shuffle or one_pass == list(range(len(one_pass)))
+
+
+@settings(max_examples=25)
+@given(st.lists(st.floats(0, 9), min_size=5, max_size=40), st.integers(1, 300))
+@example(np.log([1, 17, 32, 206, 294, 1000]), 77)  # the hardest weights that a search found
+def test_many_sources_are_within_two_rows_of_their_rounded_shares(logs, size):
+    lengths = np.exp(logs).astype(int)
+    mixed = virtual_mix(lengths.tolist(), lengths.tolist(), num_rows=3 * int(lengths.sum()))
+    for ids in batches(load(mixed, size, True), 100):
+        counts = np.bincount(np.array(ids) // APART, minlength=len(lengths))
+        assert abs(counts - np.rint(lengths / lengths.sum() * len(ids))).max() <= 2
 
 
 @every_shuffle

@@ -26,7 +26,7 @@ INLINE void encrypt(const Network *net, uint32_t *restrict high, uint32_t *restr
     if (net->high <= 1 << 16 && net->low <= 1 << 16) ROUND_PAIRS(1) else ROUND_PAIRS(0)
 }
 
-INLINE void permute_run(Network net, uint64_t start, void *out, size_t count) {
+INLINE void permute_run(Network net, uint64_t start, uint64_t first, void *out, size_t count) {
     enum { TILE = 512 };
     uint32_t high[TILE], low[TILE];
     for (size_t base = 0, n; base < count; base += n) {
@@ -40,22 +40,24 @@ INLINE void permute_run(Network net, uint64_t start, void *out, size_t count) {
         for (size_t i = 0; top && i < n; i++)
             while ((uint64_t)high[i] * net.low + low[i] >= net.size)
                 encrypt(&net, high + i, low + i, 1);
-        for (size_t i = 0; i < n; i++) store64(out, base + i, (uint64_t)high[i] * net.low + low[i]);
+        for (size_t i = 0; i < n; i++)
+            store64(out, base + i, first + (uint64_t)high[i] * net.low + low[i]);
     }
 }
 
 #ifdef CHOOSE_AVX2_AT_RUN_TIME
-__attribute__((target("avx2"))) static void permute_avx2(Network net, uint64_t start, void *out,
-                                                         size_t count) {
-    permute_run(net, start, out, count);
+__attribute__((target("avx2"))) static void permute_avx2(Network net, uint64_t start,
+                                                         uint64_t first, void *out, size_t count) {
+    permute_run(net, start, first, out, count);
 }
 #endif
 
 PyObject *permute(PyObject *self, PyObject *args) {
     Py_buffer keys, out;
-    long long size, high, low, start;
+    long long size, high, low, start, first;
     PyObject *result;
-    if (!PyArg_ParseTuple(args, "LLLy*Lw*", &size, &high, &low, &keys, &start, &out)) return NULL;
+    if (!PyArg_ParseTuple(args, "LLLy*LLw*", &size, &high, &low, &keys, &start, &first, &out))
+        return NULL;
     Network net = {(uint64_t)size, (uint32_t)high, (uint32_t)low, {0}};
     size_t count = (size_t)out.len / 8;
     if (high < 1 || low < 1 || high > 1LL << 31 || low > 1LL << 31 || size > high * low ||
@@ -68,10 +70,10 @@ PyObject *permute(PyObject *self, PyObject *args) {
         Py_BEGIN_ALLOW_THREADS
 #ifdef CHOOSE_AVX2_AT_RUN_TIME
         if (__builtin_cpu_supports("avx2"))
-            permute_avx2(net, start, out.buf, count);
+            permute_avx2(net, start, first, out.buf, count);
         else
 #endif
-            permute_run(net, start, out.buf, count);
+            permute_run(net, start, first, out.buf, count);
         Py_END_ALLOW_THREADS
         result = Py_NewRef(Py_None);
     }
