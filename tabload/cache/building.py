@@ -29,9 +29,9 @@ from tabload.cache.probes import runs_python
 from tabload.cache.segment_index import SegmentIndex
 from tabload.cache.segment_writer import OnePieceError, SegmentWriter, Share
 from tabload.cache.segments import Piece, Segment, choose_segments, pieces_of
-from tabload.cache.writer import progress
 from tabload.errors import CacheError
 from tabload.plan.scanner import Scanner, scan_threads
+from tabload.progress import progress
 from tabload.waiting import pause
 
 _ATTEMPTS = 3
@@ -103,7 +103,10 @@ class _SharedBuild:
         with folders.explained(self._directory):
             missing = list({s.key: s for s in self._segments if not index.has(s)}.values())
         is_only, seconds = len(missing) == 1, 0.0
-        with progress(len(missing), " segments", shown=len(missing) > 1) as advance:
+        count = len(missing)
+        with progress(
+            "Building the cache", count, " segments", shown=count > 1, delay=0
+        ) as advance:
             while missing:
                 pause(seconds)
                 waiting = deque(missing)

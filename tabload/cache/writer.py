@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
-import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,7 @@ from tabload import kernels
 from tabload.cache.checking import boot_id, checksum, flush
 from tabload.cache.manifest import MANIFEST, Extent, Manifest
 from tabload.plan.scanner import scan_all
-from tabload.progress import Bar
+from tabload.progress import progress
 from tabload.region import Bytes
 from tabload.store.layout import Layout
 from tabload.store.packing import Packer
@@ -36,7 +34,7 @@ def write_rows(folder: Path, table: Table, threads: int | None = None) -> dict[s
     """
     layout, sink, alone = Layout(table.schema), _FileSink(folder), threads is None
     packer = Packer(layout, len(table), sink)
-    with progress(len(table), " rows", shown=alone) as advance:
+    with progress("Building the cache", len(table), " rows", shown=alone, delay=0) as advance:
 
         def pack(row: int, frame: pl.DataFrame) -> None:
             packer.pack(row, frame)
@@ -125,18 +123,3 @@ def _write_all(descriptor: int, data: Bytes, at: int) -> None:
     while len(data):
         written = os.pwrite(descriptor, data.data, at)
         data, at = data[written:], at + written
-
-
-@contextlib.contextmanager
-def progress(total: int, unit: str, shown: bool) -> Iterator[Callable[[int], None]]:
-    if not (shown and sys.stderr and sys.stderr.isatty()):
-        yield lambda count: None
-        return
-    updating = threading.Lock()
-    with Bar(total=total, desc="Building the cache", unit=unit, unit_scale=total > 9999) as bar:
-
-        def advance(count: int) -> None:
-            with updating:
-                bar.update(count)
-
-        yield advance

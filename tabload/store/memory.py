@@ -6,6 +6,7 @@ import mmap
 import threading
 
 import numpy as np
+import polars as pl
 
 from tabload import kernels
 from tabload.batch.allocation import Allocate
@@ -16,6 +17,7 @@ from tabload.io.partitioned import Partitioned
 from tabload.machine import available_bytes, format_bytes, warn_beyond_share
 from tabload.plan.scanner import scan_all
 from tabload.plan.tree import post_order
+from tabload.progress import progress
 from tabload.region import Bytes, Region, private_map
 from tabload.store.layout import Layout, records_name
 from tabload.store.packing import Packer
@@ -60,7 +62,13 @@ def materialise(table: Table) -> Stored:
     table.prepare(columns)
     _require_room(needed)  # whole-table steps have taken their share by now
     builder = MemoryBuilder(layout, len(table))
-    scan_all(table, columns, builder.pack, loose=True)
+    with progress("Loading into memory", len(table), " rows") as advance:
+
+        def pack(row: int, frame: pl.DataFrame) -> None:
+            builder.pack(row, frame)
+            advance(frame.height)
+
+        scan_all(table, columns, pack, loose=True)
     stored = Stored(builder.finish(), table.metadata, table.identity, table.locate)
     if reads_files(table):
         stored.identity()  # while the files are still there; frames take longer and can wait
