@@ -84,6 +84,7 @@ def members(cls):
                 # An override without a docstring is described by what it overrides.
                 if inspect.isfunction(member) and (member.__doc__ or name not in found):
                     found[name] = member
+    found.pop("check_worker_number_rationality", None)  # torch's own hook
     return {
         name: member
         for name, member in found.items()
