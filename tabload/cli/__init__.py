@@ -1,4 +1,7 @@
-"""The `tabload` command."""
+"""The `tabload` command.
+
+To keep `--help` quick, the commands import torch, polars and most of tabload only when they run.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import NoReturn, TextIO
 
-from polars.exceptions import PanicException
-
-from tabload.benchmark.text import format_lines, printable
+from tabload import __version__
 from tabload.cli import bench, cache, inspect
 from tabload.cli.common import Outcome
 from tabload.errors import TabloadError
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Look at tables, time ways of loading them, and manage disk caches.",
         epilog="exit status: 0 success, 1 bad data or a failed check, 2 bad usage, 130 interrupted",
     )
+    parser.add_argument("--version", action="version", version=f"tabload {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (bench, inspect, cache):
         module.register(commands)
@@ -54,11 +56,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        from tabload.benchmark.text import printable
+
         super().error(printable(message))
 
 
 def _run(options: argparse.Namespace) -> Outcome:
     """The command's outcome. Errors and warnings may quote users' text, so none is printed raw."""
+    from polars.exceptions import PanicException
+
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -77,6 +83,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _show(lines: Iterable[str], stream: TextIO) -> None:
+    from tabload.benchmark.text import format_lines
+
     encoding = stream.encoding or "utf-8"
     text = format_lines(lines).encode(encoding, "backslashreplace").decode(encoding)
     print(text, file=stream, flush=True)

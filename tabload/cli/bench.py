@@ -6,8 +6,6 @@ import argparse
 import math
 from pathlib import Path
 
-from tabload.benchmark.comparison import compare
-from tabload.benchmark.report import new_figure
 from tabload.cli.common import Commands, Outcome, add_command, add_table_options, open_table
 
 
@@ -44,6 +42,9 @@ def register(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> Outcome:
+    from tabload.benchmark.comparison import compare
+    from tabload.benchmark.report import new_figure
+
     if options.chart:
         new_figure()  # fails now rather than after a minute
     _, table = open_table(options)

@@ -6,9 +6,10 @@ import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tabload.dataset import TableDataset, scan_ipc, scan_parquet
+if TYPE_CHECKING:
+    from tabload.dataset import TableDataset
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -56,6 +57,8 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
 
 def open_table(options: argparse.Namespace) -> tuple[TableDataset, TableDataset]:
     """The files' table, and the columns of it that were asked for."""
+    from tabload.dataset import scan_ipc, scan_parquet
+
     ipc = PurePosixPath(options.paths[0]).suffix.lower() in _IPC_SUFFIXES
     scan = scan_ipc if (options.format == "ipc" if options.format else ipc) else scan_parquet
     whole = scan(options.paths, missing_columns=options.missing_columns)

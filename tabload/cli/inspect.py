@@ -6,13 +6,8 @@ import argparse
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from tabload.batch import Ragged
-from tabload.benchmark.sample import blocking_nulls
-from tabload.benchmark.text import table_lines
 from tabload.cli.common import (
     Commands,
     Outcome,
@@ -21,12 +16,11 @@ from tabload.cli.common import (
     counted,
     open_table,
 )
-from tabload.dataset import TableDataset
-from tabload.io.files import FileSource
-from tabload.io.partitioned import Partitioned
 from tabload.machine import available_bytes, format_bytes
-from tabload.store.layout import Layout
-from tabload.store.memory import MemoryBuilder
+
+# Whatever needs torch or polars is imported where it is used, to keep `--help` quick.
+if TYPE_CHECKING:
+    from tabload.dataset import TableDataset
 
 _READ_BYTES = 1 << 30
 
@@ -51,6 +45,9 @@ def register(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> Outcome:
+    from tabload.io.files import FileSource
+    from tabload.io.partitioned import Partitioned
+
     whole, table = open_table(options)
     source = whole._table.opened if isinstance(whole._table, Partitioned) else whole._table
     assert isinstance(source, FileSource)
@@ -87,6 +84,10 @@ def _run(options: argparse.Namespace) -> Outcome:
 
 def _read(table: TableDataset, most_bytes: float) -> _Reading:
     """Footers may lack null counts, and understate strings by far, so this reads the rows."""
+    from tabload.benchmark.sample import blocking_nulls
+    from tabload.store.layout import Layout
+    from tabload.store.memory import MemoryBuilder
+
     reading, layout = _Reading(), Layout(table.schema)
     for frame in table._frames():
         # Packing a chunk, as a cache would, is the one way to be sure of its size.
@@ -102,6 +103,10 @@ def _read(table: TableDataset, most_bytes: float) -> _Reading:
 
 
 def _described(column: Any) -> str:
+    import torch
+
+    from tabload.batch import Ragged
+
     if isinstance(column, torch.Tensor):
         return f"{column.dtype} [{', '.join(['B', *map(str, column.shape[1:])])}]"
     if isinstance(column, Ragged):
@@ -112,6 +117,8 @@ def _described(column: Any) -> str:
 
 
 def _lines(data: dict[str, Any]) -> list[str]:
+    from tabload.benchmark.text import table_lines
+
     files, columns, size = data["files"], data["columns"], data["cache_bytes"]
     groups = sum(file["row_groups"] for file in files)
     partial = data["rows_read"] < data["rows"]
