@@ -1,10 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
+# `make UV=uv ...` installs with uv, as CI does. It is faster, but does not read pip's settings.
+ifdef UV
+INSTALL := $(UV) pip install --python $(BIN)/python --reinstall-package tabload
+else
+INSTALL := $(BIN)/python -m pip install
+endif
+INSTALL += --quiet --constraint constraints.txt $(PIP_OPTIONS)
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard tabload/kernels/native/*)
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test lint sanitize wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/flights.py
@@ -21,8 +27,15 @@ lint: $(VENV)/.installed-for-tests
 sanitize: $(VENV)/.installed-for-tests
 	bash .ci/sanitize $(abspath $(BIN))/python
 
+wheel: $(VENV)/.installed-for-wheels
+	bash .ci/wheel $(abspath $(BIN))
+
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(if $(UV),--without-pip) $(VENV)
+
+$(VENV)/.installed-for-wheels: constraints.txt | $(BIN)/python
+	$(INSTALL) abi3audit auditwheel build patchelf "setuptools>=77"
+	touch $@
 
 $(VENV)/.installed: $(SETUP) | $(BIN)/python
 	$(INSTALL) --editable .
