@@ -4,6 +4,8 @@ from tabload.dataset.dataset import TableDataset
 from tabload.dataset.opening import (
     concat,
     from_arrow,
+    from_dict,
+    from_pandas,
     from_polars,
     open_cache,
     scan_delta,
@@ -15,6 +17,8 @@ __all__ = [
     "TableDataset",
     "concat",
     "from_arrow",
+    "from_dict",
+    "from_pandas",
     "from_polars",
     "open_cache",
     "scan_delta",

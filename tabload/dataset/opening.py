@@ -18,10 +18,13 @@ from tabload.errors import CacheError
 from tabload.forking import require_polars
 from tabload.io import FrameSource, IpcSource, LazySource, ParquetSource, Paths, arrow_source
 from tabload.io.delta import open_delta
+from tabload.io.dicts import frame_from_dict
 from tabload.io.listing import list_files
+from tabload.io.pandas_frame import frame_from_pandas, is_pandas
 from tabload.io.partitioned import open_listing
 from tabload.plan.concat import Concat
 from tabload.plan.step import checked
+from tabload.remedies import describe, how_to_open
 
 
 def scan_parquet(
@@ -87,6 +90,56 @@ def scan_delta(
     return TableDataset(open_delta(source, version, storage_options))
 
 
+def from_pandas(frame: Any, *, include_index: bool = False) -> TableDataset:
+    """A dataset with a copy of a pandas frame's columns, and without its index.
+
+    NaN, None, `pd.NA` and `NaT` all become null. Categoricals of strings, and the bins of `pd.cut`,
+    become `Enum`, in their order. Column names become strings, as `str` writes them.
+
+    Args:
+        frame: A pandas DataFrame, or a Series, which becomes one column.
+        include_index: Whether to put the index first, as ordinary columns with the names that
+            `frame.reset_index()` gives them.
+
+    Raises:
+        SchemaError: A column mixes types, or two columns would have the same name.
+
+    Examples:
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"age": [31, None], "size": pd.Categorical(["S", "M"])}, [7, 3])
+        >>> tl.from_pandas(frame).schema
+        Schema([('age', Float64), ('size', Enum(categories=['M', 'S']))])
+        >>> tl.from_pandas(frame, include_index=True)[:]["index"]
+        tensor([7, 3])
+    """
+    if not is_pandas(frame, "DataFrame", "Series"):
+        raise _wrong_call("from_pandas needs a pandas DataFrame", frame)
+    require_polars()
+    return TableDataset(FrameSource(frame_from_pandas(frame, include_index)))
+
+
+def from_dict(columns: Mapping[Any, Any]) -> TableDataset:
+    """A dataset with a copy of some lists, NumPy arrays or tensors, one for each column.
+
+    An array or tensor of `[N, ...]` gives batches of `[B, ...]` in the same dtype, except that
+    bfloat16 and float8, which Arrow lacks, become float32. Tensors are detached and brought to the
+    CPU. A list of lists gives a `Ragged`, even if they all have one length.
+
+    Args:
+        columns: Each column's name and values, all of one length. A pandas or polars Series, or an
+            Arrow array, will also do.
+
+    Examples:
+        >>> dataset = tl.from_dict({"x": np.zeros((5, 3), "float32"), "y": [0, 1, 1, 0, 1]})
+        >>> dataset[:2]["x"].shape
+        torch.Size([2, 3])
+    """
+    if not isinstance(columns, Mapping):
+        raise _wrong_call('from_dict needs a dict of columns, such as {"x": x, "y": y}', columns)
+    require_polars()
+    return TableDataset(FrameSource(frame_from_dict(columns)))
+
+
 def from_arrow(data: Any) -> TableDataset:
     """From a Table, a RecordBatch, or anything with `__arrow_c_stream__` (pandas, DuckDB).
 
@@ -102,10 +155,7 @@ def from_polars(frame: pl.DataFrame | pl.LazyFrame) -> TableDataset:
         return TableDataset(LazySource(frame))
     if isinstance(frame, pl.DataFrame):
         return TableDataset(FrameSource(frame))
-    raise TypeError(
-        f"from_polars needs a polars DataFrame or LazyFrame, not {type(frame).__name__}. For "
-        "pandas, Arrow or DuckDB, use tl.from_arrow."
-    )
+    raise _wrong_call("from_polars needs a polars DataFrame or LazyFrame", frame)
 
 
 def concat(datasets: Iterable[TableDataset]) -> TableDataset:
@@ -153,3 +203,8 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDa
         return TableDataset(Entry(open_store(folder)))
     except DamagedError as damage:
         raise CacheError(f"{damage}. Copy the cache again, or rebuild it.") from None
+
+
+def _wrong_call(need: str, given: object) -> TypeError:
+    call = how_to_open(given)
+    return TypeError(f"{need}, not {describe(given)}." + (f" Use {call}." if call else ""))
