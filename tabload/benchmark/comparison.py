@@ -37,11 +37,33 @@ def bench(
     collate_fn: Callable[[Any], Any] | None = None,
     directory: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Time torch's per-item loading and tabload's modes on any dataset. Print the result.
+    """Time shuffled epochs of your dataset, with torch's per-item loading and with tabload.
 
-    It takes about `seconds` at most, so a large table is measured on its first rows. `collate_fn`
-    is for datasets of items. The trial disk cache is made under `directory` (by default the
-    temporary folder) and then removed.
+    No model runs, so a speed-up is the most that training can gain. Some modes start processes,
+    so in a script call it under `if __name__ == "__main__":`. Others call the dataset from several
+    threads at once.
+
+    Args:
+        dataset: A table, or any dataset that `tl.DataLoader` takes.
+        batch_size: The rows in a batch.
+        seconds: About the longest to run for. A large table is measured on its first rows.
+        collate_fn: As in torch, for a dataset of items.
+        directory: Where the trial disk cache is made, and then removed. By default, the temporary
+            folder.
+
+    Returns:
+        A report, which prints as a table. `report.save_chart(path)` draws it in the format of the
+            path's suffix, and needs matplotlib. `report.to_dict()` has `rows`, `batch_size`,
+            `cores`, `notes` and `results`. Each result is one mode, with its `name`, `shuffle`,
+            whether it is `tabload`'s, the `rates` of its epochs, their median `rows_per_second`,
+            `set_up_seconds`, `first_batch_seconds`, and whether it ran `whole_epochs`. A mode
+            that failed has an `error` and no figures.
+
+    Examples:
+        >>> flights = tl.scan_parquet("data/flights").select("distance").head(1000)
+        >>> print(tl.bench(flights, batch_size=100, seconds=0.1))
+        1,000 rows in batches of 100, on ... cores
+        ...
     """
     return compare(dataset, batch_size, seconds, collate_fn, directory, stack=False)
 

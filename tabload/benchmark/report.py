@@ -26,6 +26,8 @@ class Result:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `bench` found. Print it for a table."""
+
     rows: int | None
     batch_size: int
     cores: int
@@ -58,6 +60,7 @@ class Report:
         return format_lines([self._title(), "", *table_lines(lines, range(2, 7)), "", *notes])
 
     def to_dict(self) -> dict[str, Any]:
+        """The same as plain data, which `tabload bench --json` prints."""
         return asdict(self)
 
     def save_chart(self, path: str | os.PathLike[str]) -> None:

@@ -43,6 +43,18 @@ class OrderedBatchSampler(Sampler[list[int]], ABC):
     def _identity(self) -> str: ...
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that the next iteration gives.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Examples:
+            >>> sampler = tl.GroupBatchSampler(range(100), groups_per_batch=10, seed=0)
+            >>> first = list(sampler)
+            >>> sampler.set_epoch(0)
+            >>> list(sampler) == first
+            True
+        """
         self._epoch = self._asked_epoch = operator.index(epoch)  # which the loader takes over
 
     def _order(self, rows: int) -> Order:
@@ -74,7 +86,28 @@ class OrderedBatchSampler(Sampler[list[int]], ABC):
 
 
 class WeightedBatchSampler(OrderedBatchSampler):
-    """Draws `num_samples` rows an epoch (by default, as many as there are) by their weights."""
+    """A `batch_sampler=` that draws rows at random, in proportion to their weights.
+
+    Unlike torch's `WeightedRandomSampler`, it has no limit of 2^24 rows. For the same proportion
+    of each class in every batch, use `tl.mix`.
+
+    Args:
+        weights: A number for each row, none of them negative, as a list, array, tensor, Series or
+            table of one column.
+        batch_size: The rows in a batch.
+        num_samples: The rows to draw in an epoch. By default, as many as there are, or without
+            replacement as many as weigh more than 0.
+        replacement: Whether an epoch may draw a row twice. If not, heavy rows tend to come first,
+            so the batches are not balanced.
+        drop_last: Whether to leave out a short last batch.
+        seed: Fixes the order, unless the loader has a `seed`. By default, one is drawn from torch.
+
+    Examples:
+        >>> table = tl.from_polars(pl.DataFrame({"id": [0, 1, 2], "weight": [0.0, 1.0, 0.0]}))
+        >>> sampler = tl.WeightedBatchSampler(table.select("weight"), 2, num_samples=4)
+        >>> [batch["id"].tolist() for batch in tl.DataLoader(table, batch_sampler=sampler)]
+        [[1, 1], [1, 1]]
+    """
 
     @never_compiled
     def __init__(
@@ -106,7 +139,19 @@ class WeightedBatchSampler(OrderedBatchSampler):
     @classmethod
     @never_compiled
     def balanced(cls, labels: Any, batch_size: int, **options: Any) -> WeightedBatchSampler:
-        """Draws each distinct label equally often."""
+        """Make a sampler that draws each distinct label equally often, on average.
+
+        Args:
+            labels: A label for each row, as a list, array, tensor, Series or table of one column.
+            batch_size: The rows in a batch.
+            **options: `num_samples`, `replacement`, `drop_last` or `seed`, as for the class.
+
+        Examples:
+            >>> labels = np.array([1] * 10 + [0] * 990)
+            >>> [rows] = tl.WeightedBatchSampler.balanced(labels, 1000, seed=0)
+            >>> print(labels[rows].mean().round(1))
+            0.5
+        """
         counts = _column(labels, "labels").to_frame("key").select(pl.len().over("key"))
         return cls(1 / counts.to_series(), batch_size, **options)
 
@@ -135,7 +180,24 @@ class WeightedBatchSampler(OrderedBatchSampler):
 
 
 class GroupBatchSampler(OrderedBatchSampler):
-    """Batches of `groups_per_batch` whole groups. Rows with one key stay adjacent and in order."""
+    """A `batch_sampler=` whose batches are whole groups, such as all the results of a query.
+
+    A group's rows are next to each other in the batch, in the table's order.
+
+    Args:
+        keys: A key for each row, as a list, array, tensor, Series or table of one column. Rows
+            with the same key are a group, wherever they are in the table.
+        groups_per_batch: The groups in a batch.
+        shuffle: Whether to shuffle the groups. If not, they come in order of their first rows.
+        drop_last: Whether to leave out a last batch that has fewer groups.
+        seed: Fixes the order, unless the loader has a `seed`. By default, one is drawn from torch.
+
+    Examples:
+        >>> table = tl.from_polars(pl.DataFrame({"query": [7, 8, 7, 9]}))
+        >>> sampler = tl.GroupBatchSampler(table.select("query"), 2, shuffle=False)
+        >>> [batch["query"].tolist() for batch in tl.DataLoader(table, batch_sampler=sampler)]
+        [[7, 7, 8], [9]]
+    """
 
     @never_compiled
     def __init__(
@@ -166,10 +228,21 @@ class GroupBatchSampler(OrderedBatchSampler):
 
 
 class TokenBatchSampler(OrderedBatchSampler):
-    """Batches of similar lengths, with at most `max_tokens` even when padded to their longest.
+    """A `batch_sampler=` that puts rows of similar length together, to waste little on padding.
 
     Lengths within about 10% share a bucket. Rows are shuffled within buckets, and batches across
     them. Every epoch has the same number of batches.
+
+    Args:
+        lengths: An integer for each row, as a list, array, tensor, Series or table of one column.
+        max_tokens: The most tokens in a batch, once its rows are padded to the longest. A row that
+            is longer than this is an error.
+        shuffle: Whether to shuffle. If not, the buckets come shortest first.
+        seed: Fixes the order, unless the loader has a `seed`. By default, one is drawn from torch.
+
+    Examples:
+        >>> list(tl.TokenBatchSampler([2, 8, 2, 2, 8], max_tokens=8, shuffle=False))
+        [[0, 2, 3], [1], [4]]
     """
 
     @never_compiled

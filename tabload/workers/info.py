@@ -23,7 +23,22 @@ _local = threading.local()
 
 
 def get_worker_info() -> WorkerInfo | None:
-    """The calling worker, thread or process, or None outside one."""
+    """Tell a dataset or a transform which worker is running it.
+
+    It works in threads and in processes, where torch's own function works only in processes.
+
+    Returns:
+        `None` outside a worker. In one, an object with the worker's `id` (from 0), `num_workers`,
+            the `dataset`, and a `seed` that differs for each worker and epoch.
+
+    Examples:
+        >>> class Numbers(torch.utils.data.IterableDataset):
+        ...     def __iter__(self):
+        ...         worker = tl.get_worker_info()
+        ...         return iter(range(worker.id, 4, worker.num_workers))
+        >>> list(tl.DataLoader(Numbers(), batch_size=None, num_workers=2, worker_type="thread"))
+        [0, 1, 2, 3]
+    """
     _local.asked = True
     return current_worker()
 
