@@ -27,10 +27,18 @@ def test_a_tiny_run_is_checked_saved_and_reported(tmp_path):
     assert {peer: r["rows_checked"] for peer, r in records.items()} == dict.fromkeys(peers, 1000)
 
     records["torch"]["rates"]["32"]["median"] = 5 * records["tabload-disk"]["rates"]["32"]["median"]
-    losses = markdown(results).split("### Where tabload loses")[1]
-    assert any("| 32 | torch per item" in line and "5.00x" in line for line in losses.splitlines())
+    losses = markdown(results).split("## Where tabload loses")[1]
+    assert "| lists, 1,000 rows | torch per item | 5.00x at 32" in losses
+    records["pyarrow"]["rates"]["4096"]["median"] = 1e12  # the fastest peer is always drawn
     draw(results, tmp_path / "chart.svg")
     assert "pyarrow loop (no shuffle)" in (tmp_path / "chart.svg").read_text()
+
+
+def test_the_manual_shows_the_recorded_results():
+    from benchmarks.peers.markdown import markdown
+
+    results = json.loads((ROOT / "benchmarks/results/peers.json").read_text())
+    assert (ROOT / "docs/peers.md").read_text().endswith(markdown(results) + "\n")
 
 
 def test_the_row_check_catches_a_wrong_epoch():
@@ -70,8 +78,8 @@ def test_the_whole_job_is_checked_merged_and_reported(tmp_path):
     subprocess.run(command, cwd=ROOT, check=True)
     results = json.loads(path.read_text())
     assert {record["peer"] for record in results["records"] if "runs" in record} == set(peers)
-    section = markdown(results).split("### The whole job")[1]
-    assert re.search(r"\| DuckDB \| uniform \| [\d.]+ s \([\d.]+ to [\d.]+\)", section)
+    section = markdown(results).split("## The whole job")[1]
+    assert re.search(r"\| DuckDB \| uniform \| [\d.]+ \([\d.]+ to [\d.]+\)", section)
     assert "| Ray Data | uniform | failed: old |" in section
 
 

@@ -1,103 +1,125 @@
-"""The README's chart: every loader on every table, at one batch size."""
+"""The README's chart: a few bars for the whole job, and a few for a cached epoch."""
 
 from __future__ import annotations
 
+import statistics
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.markdown import describe_hardware, grouped
+from benchmarks.peers.markdown import describe_hardware, grouped, jobs
 from benchmarks.peers.results import Record
-from benchmarks.peers.roster import LIMIT, PEERS
+from benchmarks.peers.roster import JOB_PEERS, LIMIT, PEERS, Peer
 from benchmarks.peers.trial import HEADLINE
 from benchmarks.tables import TABLES
 from tabload.benchmark.report import format_rate, new_figure
 
-_OURS, _THEIRS, _LIMIT = "#1565c0", "#6b7280", "#b45309"
+_OURS, _THEIRS, _NOTE = "#1565c0", "#9aa0a6", "#444444"
+_CACHES = ("tabload-memory", "tabload-disk")
+# The fastest peers are always shown, whichever they are. These join them, since many use them.
+_FASTEST_SHOWN = 2
+_FAMILIAR = ("ray", "torch-workers")
+
+
+@dataclass(frozen=True)
+class _Bar:
+    label: str
+    length: float
+    text: str
+
+
+@dataclass(frozen=True)
+class _Panel:
+    title: str
+    about: str
+    bars: list[_Bar]
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    groups = grouped(results["records"])
-    if not groups:  # only the whole job was measured
+    records = results["records"]
+    panels = [panel for panel in (_whole_job(records), _cached_epoch(records)) if panel]
+    if not panels:
         return
-    largest = dict(sorted(groups))
-    tables = {name: groups[name, largest[name]] for name in TABLES if name in largest}
-    first = next(iter(tables.values()))
-    peers = sorted(
-        (peer for peer in PEERS if any(peer in records for records in tables.values())),
-        key=lambda peer: -(_headline(first.get(peer)) or {"median": 0})["median"],
-    )
-    figure = new_figure(figsize=(13, 1.9 + 0.29 * len(peers)), layout="constrained")
-    # The first table gets the room. Dots, since a bar's length means nothing on a log scale.
-    widths = [1.9] + [1] * (len(tables) - 1)
-    [panels] = figure.subplots(1, len(tables), sharey=True, squeeze=False, width_ratios=widths)
-    for axes, (name, records) in zip(panels, tables.items(), strict=True):
-        _panel(axes, peers, records)
-        axes.set_title(f"{name}\n{largest[name]:,} rows", fontsize=11)
-    panels[0].set_yticks(range(len(peers)), map(_label, peers), fontsize=11)
-    panels[0].set_ylim(len(peers) - 0.4, -0.6)
-    for label, peer in zip(panels[0].get_yticklabels(), peers, strict=True):
-        if peer.startswith("tabload"):
-            label.set(color=_OURS, fontweight="bold")
-    figure.suptitle(
-        f"Rows a second, in batches of {HEADLINE:,} (a log scale for each table; right is faster)",
-        fontsize=14,
-        fontweight="bold",
-    )
-    figure.supxlabel(
-        "Median epoch, with the range as a line. Filled dots shuffle all rows uniformly; hollow "
-        f"ones do less. ~ is estimated from part of an epoch.\n{describe_hardware(results)}.",
-        fontsize=9.5,
-        color="#444444",
-    )
+    heights = [len(panel.bars) + 2.4 for panel in panels]
+    figure = new_figure(figsize=(8, 0.3 + 0.3 * sum(heights)), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.2)
+    parts = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    for part, panel in zip(parts, panels, strict=True):
+        _draw_panel(part, panel)
+    note = f"Medians, in batches of {HEADLINE:,}, on {describe_hardware(results)}."
+    if any(bar.text.startswith("~") for panel in panels for bar in panel.bars):
+        note += " ~ is from part of an epoch."
+    figure.supxlabel(note, fontsize=8.5, color=_NOTE)
     figure.savefig(path, dpi=120)
 
 
-def _panel(axes: Any, peers: list[str], records: dict[str, Record]) -> None:
-    seen = []
-    for place, peer in enumerate(peers):
-        ours = peer.startswith("tabload")
-        colour = _OURS if ours else _LIMIT if peer == LIMIT else _THEIRS
-        if ours:
-            axes.axhspan(place - 0.5, place + 0.5, color=_OURS, alpha=0.08, linewidth=0)
-        if (rate := _headline(records.get(peer))) is None:
-            record = records.get(peer, {})
-            why = "failed" if "error" in record else "unsupported" if record else "not measured"
-            axes.text(0.04, place, why, transform=axes.get_yaxis_transform(), va="center", size=9)
+def _whole_job(records: list[Record]) -> _Panel | None:
+    measured = {peer: record for peer, record in jobs(records).items() if "runs" in record}
+    seconds = {
+        peer: statistics.median(run["epoch_ends"][-1] for run in record["runs"])
+        for peer, record in measured.items()
+    }
+    bars: dict[str, _Bar] = {}
+    for peer in sorted(seconds, key=seconds.__getitem__):
+        label = JOB_PEERS[peer].label
+        if not peer.startswith("tabload"):
+            label = label.split(",")[0]  # each library once, at its best
+        elif peer not in _CACHES:
             continue
-        low, high = min(rate["epochs"]), max(rate["epochs"])
-        fill = colour if PEERS[peer].shuffle == "uniform" else "white"
-        axes.plot([low, high], [place, place], color=colour, linewidth=1.5)
-        axes.plot(rate["median"], place, "o", color=colour, markerfacecolor=fill, markersize=7)
-        axes.annotate(
-            ("~" if rate["estimated"] else "") + format_rate(rate["median"]),
-            (high, place),
-            xytext=(6, 0),
-            textcoords="offset points",
-            va="center",
-            color=colour,
-            fontsize=9.5,
-            fontweight="bold" if ours else "normal",
+        bars.setdefault(label, _Bar(label, seconds[peer], f"{seconds[peer]:.1f} s"))
+    if not bars:
+        return None
+    rows = next(iter(measured.values()))["rows"]
+    return _Panel(
+        "The whole job, in seconds (shorter is faster)",
+        f"Fit features on {rows:,} raw rows, encode them, and load five shuffled epochs",
+        list(bars.values()),
+    )
+
+
+def _cached_epoch(records: list[Record]) -> _Panel | None:
+    if not (groups := grouped(records)):
+        return None
+    table, rows = min(groups, key=lambda key: (list(TABLES).index(key[0]), -key[1]))
+    rates = {
+        peer: rate
+        for peer, record in groups[table, rows].items()
+        if peer != LIMIT and (rate := record.get("rates", {}).get(str(HEADLINE)))
+    }
+    ranked = sorted(rates, key=lambda peer: -rates[peer]["median"])
+    fastest = [peer for peer in ranked if not peer.startswith("tabload")][:_FASTEST_SHOWN]
+    bars = [
+        _Bar(
+            _label(PEERS[peer]),
+            rates[peer]["median"],
+            ("~" if rates[peer]["estimated"] else "") + format_rate(rates[peer]["median"]),
         )
-        seen += [low, high]
-    axes.set_xscale("log")
-    if seen:
-        span = max(max(seen) / min(seen), 10)
-        axes.set_xlim(min(seen) / span**0.08, max(seen) * span**0.6)
-    axes.minorticks_off()
-    axes.xaxis.get_major_locator().set_params(numticks=4)
-    axes.xaxis.set_major_formatter(lambda rate, _: format_rate(rate))
-    axes.grid(color="#e5e7eb", linewidth=0.6)
-    axes.tick_params(length=0, axis="both")
-    axes.tick_params(axis="x", labelsize=9)
-    axes.spines[["top", "right"]].set_visible(False)
+        for peer in ranked
+        if peer in (*_CACHES, *fastest, *_FAMILIAR)
+    ]
+    title = "A cached epoch, in rows a second (longer is faster)"
+    about = f"Shuffle and load {rows:,} prepared rows of the {table} table"
+    return _Panel(title, about, bars) if bars else None
 
 
-def _headline(record: Record | None) -> dict[str, Any] | None:
-    return (record or {}).get("rates", {}).get(str(HEADLINE))
+def _label(peer: Peer) -> str:
+    if peer.shuffle == "uniform":
+        return peer.label
+    return f"{peer.label} ({'no' if peer.shuffle == 'none' else 'partial'} shuffle)"
 
 
-def _label(peer: str) -> str:
-    label, shuffle = PEERS[peer].label, PEERS[peer].shuffle
-    if shuffle == "uniform" or peer == LIMIT:
-        return label
-    return f"{label} ({'no' if shuffle == 'none' else shuffle} shuffle)"
+def _draw_panel(part: Any, panel: _Panel) -> None:
+    axes = part.subplots()
+    axes.set_axis_off()
+    longest = max(bar.length for bar in panel.bars)
+    # The labels are inside the axes, so that the bars of both panels start at the same place.
+    left = -0.8 * longest
+    axes.set(xlim=(left, 1.15 * longest), ylim=(len(panel.bars) - 0.3, -2.6))
+    axes.text(left, -2, panel.title, va="center", size=13, weight="bold")
+    axes.text(left, -1.15, panel.about, va="center", size=10, color=_NOTE)
+    for place, bar in enumerate(panel.bars):
+        ours = bar.label.startswith("tabload")
+        font = {"va": "center", "size": 11} | ({"color": _OURS, "weight": "bold"} if ours else {})
+        axes.barh(place, bar.length, height=0.72, color=_OURS if ours else _THEIRS)
+        axes.text(-0.015 * longest, place, bar.label, ha="right", **font)
+        axes.text(bar.length + 0.015 * longest, place, bar.text, **font)

@@ -28,7 +28,6 @@ class Peer:
     warm_up: Callable[[Case], None] | None = None  # in the whole job, run before the clock starts
 
 
-_STACKED = "stacked columns in memory"
 PEERS = {
     "tabload-disk": Peer(
         "tabload, disk cache", "uniform", builtin.tabload_disk, "`.cache(directory)`, mapped"
@@ -43,7 +42,7 @@ PEERS = {
         "torch per item",
         "uniform",
         partial(builtin.per_item, workers=0),
-        f"{_STACKED}, indexed and collated with NumPy",
+        "indexed and collated with NumPy",
     ),
     "torch-workers": Peer(
         "torch per item, 2 workers",
@@ -55,13 +54,13 @@ PEERS = {
         "torch BatchSampler",
         "uniform",
         builtin.batch_sampler,
-        f"{_STACKED}; `sampler=BatchSampler(...)` and `index_select`",
+        "`sampler=BatchSampler(...)` and `index_select`",
     ),
     "index-select": Peer(
         "index_select by hand",
         "uniform",
         builtin.index_select,
-        f"{_STACKED}; `randperm`, then a gather for each batch (Arrow's `take` for lists)",
+        "`randperm`, then a gather for each batch (Arrow's `take` for lists)",
     ),
     "index-select-split": Peer(
         "index_select + split by hand",
@@ -75,21 +74,19 @@ PEERS = {
         builtin.pyarrow_loop,
         "decodes Parquet every epoch, 65,536 rows at a time, and splits them into views",
     ),
-    "polars": Peer(
-        "polars to_torch", "uniform", builtin.polars_to_torch, f"{_STACKED}; a gather, `to_torch`"
-    ),
+    "polars": Peer("polars to_torch", "uniform", builtin.polars_to_torch, "a gather, `to_torch`"),
     "huggingface": Peer(
         "Hugging Face datasets",
         "uniform",
         libraries.hugging_face,
-        f"{_STACKED}; Arrow format, indexed by the batch",
+        "Arrow format, indexed by the batch",
         "datasets",
     ),
     "ray": Peer(
         "Ray Data",
         "window",
         libraries.ray_data,
-        "stacked columns in the object store; Arrow format, random block order and a local shuffle "
+        "in the object store; Arrow format, random block order and a local shuffle "
         "of up to 250,000 rows; set-up includes starting Ray",
         "ray.data",
     ),
@@ -97,7 +94,7 @@ PEERS = {
         "Lance, take",
         "uniform",
         libraries.lance_take,
-        "stacked columns in its format on disk; `take` on a thread for each core",
+        "in its format on disk; `take` on a thread for each core",
         "lance",
     ),
     "lance-batches": Peer(
@@ -111,21 +108,21 @@ PEERS = {
         "tensordict",
         "uniform",
         libraries.tensordict,
-        f"{_STACKED}; `index_select` through `apply`",
+        "`index_select` through `apply`",
         "tensordict",
     ),
     "nodes": Peer(
         "torchdata.nodes",
         "uniform",
         libraries.torchdata_nodes,
-        f"{_STACKED}; `index_select` in a `ParallelMapper`, 16,384 rows to a task",
+        "`index_select` in a `ParallelMapper`, 16,384 rows to a task",
         "torchdata.nodes",
     ),
     "spdl": Peer(
         "SPDL",
         "uniform",
         libraries.spdl,
-        f"{_STACKED}; `index_select` in a threaded pipeline, 16,384 rows to a task",
+        "`index_select` in a threaded pipeline, 16,384 rows to a task",
         "spdl.pipeline",
     ),
     LIMIT: Peer(
@@ -136,45 +133,43 @@ PEERS = {
     ),
 }
 
-_FIT = "`Features.fit`, then"
-_TENSORS = "tensors in memory, `index_select` + split"
 JOB_PEERS = {
     "tabload-disk": Peer(
-        "tabload, disk cache", "uniform", encoders.tabload_disk, f"{_FIT} `.cache(directory)`"
+        "tabload, disk cache", "uniform", encoders.tabload_disk, "`.cache(directory)`"
     ),
     "tabload-memory": Peer(
-        "tabload, memory cache", "uniform", encoders.tabload_memory, f"{_FIT} `.cache()`"
+        "tabload, memory cache", "uniform", encoders.tabload_memory, "`.cache()`"
     ),
     "tabload-window": Peer(
         "tabload, streamed",
         "window",
         encoders.tabload_window,
-        f"{_FIT} decodes and encodes Parquet every epoch",
+        "decodes and encodes Parquet every epoch",
     ),
     "polars": Peer(
         "polars, Enum",
         "uniform",
         encoders.polars_enum,
-        f"a streaming `collect_all` to fit, then a second scan with `Enum` casts; {_TENSORS}",
+        "a streaming `collect_all` to fit, then a second scan with `Enum` casts",
     ),
     "polars-categorical": Peer(
         "polars, Categorical",
         "uniform",
         encoders.polars_categorical,
-        f"one scan into `Categorical` columns, which are counted and renumbered; {_TENSORS}",
+        "one scan into `Categorical` columns, which are counted and renumbered",
     ),
     "duckdb": Peer(
         "DuckDB",
         "uniform",
         encoders.duckdb_joins,
-        f"a table of codes for each column, then one query that joins them; {_TENSORS}",
+        "a table of codes for each column, then one query that joins them",
         "duckdb",
     ),
     "ray": Peer(
         "Ray Data",
         "uniform",
         encoders.ray_data,
-        f"a materialised block for each file; `map_batches` to count, then to encode; {_TENSORS}. "
+        "a materialised block for each file; `map_batches` to count, then to encode. "
         "Starting Ray and its workers is not timed, but their memory is counted",
         "ray.data",
         encoders.warm_ray,
