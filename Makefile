@@ -10,13 +10,16 @@ endif
 INSTALL += --quiet --constraint constraints.txt $(PIP_OPTIONS)
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard tabload/kernels/native/*)
 
-.PHONY: demo test lint sanitize wheel
+.PHONY: demo test docs lint sanitize wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/flights.py
 
 test: $(VENV)/.installed-for-tests
 	$(BIN)/python -m pytest -q --numprocesses 3 --dist worksteal
+
+docs: $(VENV)/.installed-for-docs
+	$(BIN)/mkdocs build
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check .
@@ -41,6 +44,10 @@ $(VENV)/.installed: $(SETUP) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.installed-for-tests: $(SETUP) | $(BIN)/python
-	$(INSTALL) --editable ".[test]"
+$(VENV)/.installed-for-docs: $(SETUP) | $(BIN)/python
+	$(INSTALL) --editable ".[docs]"
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-for-tests: $(SETUP) | $(BIN)/python
+	$(INSTALL) --editable ".[test,docs]"
+	touch $@ $(VENV)/.installed $(VENV)/.installed-for-docs

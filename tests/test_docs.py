@@ -65,7 +65,8 @@ def test_links_lead_somewhere(page):
     broken = []
     for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
         target = page.parent / path if path else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
+        generated = target.name == "reference.md" and anchor.startswith("tabload")
+        if not target.exists() or (anchor and not generated and anchor not in anchors(target)):
             broken.append(f"{path}#{anchor}")
     assert broken == []
 
