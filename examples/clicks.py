@@ -12,6 +12,10 @@ import numpy as np
 import polars as pl
 import torch
 import torch.distributed as dist
+
+# Left to torch, this is imported after init_process_group, and keeps the group in its default
+# arguments. Then gloo's threads outlive destroy_process_group, and can abort the exit.
+import torch.distributed.nn
 from torch import nn
 
 import tabload as tl
