@@ -1,0 +1,123 @@
+"""Hugging Face's Trainer, by the manual's recipe.
+
+The test on two ranks takes too long for CI. Run it with TABLOAD_SLOW_TESTS=1.
+"""
+
+import os
+from pathlib import Path
+
+import polars as pl
+import pytest
+import torch
+import trainer_scenarios as scenarios
+from recipes import run_block
+from trainer_scenarios import EPOCHS, RESUMES, Model, arguments, table, table_trainer
+from two_ranks import ROWS, Results, flat, torchrun
+
+import tabload as tl
+
+
+@pytest.fixture(autouse=True)
+def offline_on_one_thread(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # more would only spin
+    yield
+    torch.set_num_threads(threads)
+
+
+def assert_exact_resumes(*ranks):
+    epochs = [
+        flat(flat(rank["whole"]["seen"][5 * epoch : 5 * epoch + 5] for rank in ranks))
+        for epoch in range(EPOCHS)
+    ]
+    assert [sorted(rows) for rows in epochs] == [list(range(ROWS))] * EPOCHS
+    assert len(set(map(tuple, epochs))) == EPOCHS
+    for rank in ranks:
+        for done, resumed in rank["resumed"]:
+            assert resumed["seen"] == rank["whole"]["seen"][done:]
+            assert resumed["made"] == 5 * EPOCHS - done
+            assert resumed["weights"] == ranks[0]["whole"]["weights"]
+
+
+def assert_each_row_once_in_order(result):
+    assert result["predicted"] == result["evaluated"] == list(range(ROWS))
+    assert result["labels"] == scenarios.rows()["labels"].to_list()
+    guesses, expected = result["guesses"]
+    assert guesses == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", RESUMES)
+def test_a_resume_is_exact_and_replays_nothing(name, tmp_path):
+    assert_exact_resumes(RESUMES[name](tmp_path))
+
+
+def test_evaluate_and_predict_give_each_row_once_in_order(tmp_path):
+    assert_each_row_once_in_order(scenarios.predicts(tmp_path))
+
+
+def test_a_resume_on_other_rows_is_refused(tmp_path):
+    args = arguments(tmp_path, save_strategy="steps", save_steps=2, max_steps=3)
+    table_trainer()(Model(), args, train_dataset=table()).train()
+    other = table_trainer()(Model(), args, train_dataset=table().sort("id", descending=True))
+    with pytest.raises(tl.errors.StateError, match="other data"):
+        other.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+
+
+def test_a_resume_without_the_recipe_names_the_method_to_override(tmp_path):
+    import transformers
+
+    class Plain(transformers.Trainer):
+        def get_train_dataloader(self):
+            return tl.DataLoader(self.train_dataset, 22, shuffle=True)
+
+    args = arguments(tmp_path, save_strategy="steps", save_steps=2, max_steps=3)
+    Plain(Model(), args, train_dataset=table()).train()
+    checkpoint = str(tmp_path / "checkpoint-2")
+    with pytest.raises(TypeError, match=r"reading by the batch.*get_resumed_dataloader"):
+        Plain(Model(), args, train_dataset=table()).train(checkpoint)
+    items = [
+        {name: torch.tensor(value) for name, value in row.items()}
+        for row in scenarios.rows().to_dicts()
+    ]
+    with pytest.warns(UserWarning, match=r"first epoch's order.*get_resumed_dataloader"):
+        Plain(Model(), args, train_dataset=items).train(checkpoint)
+
+
+def test_predicting_from_a_loader_warns_only_on_several_ranks(tmp_path, monkeypatch):
+    assert scenarios.predicts_from_a_loader(tmp_path) == {"ids": [*range(ROWS)], "warnings": []}
+    monkeypatch.setattr("tabload.ranks.group_size", lambda: 2)
+    [message] = scenarios.predicts_from_a_loader(tmp_path)["warnings"]
+    assert "repeats or reorders" in message
+
+
+def test_a_text_model_gets_what_it_would_from_each_row_alone(tmp_path):
+    import transformers
+
+    tokens = [[1 + (row + i) % 19 for i in range(1 + row % 7)] for row in range(12)]
+    texts = tl.from_polars(pl.DataFrame({"input_ids": tokens, "labels": [0, 1] * 6}))
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    config.initializer_range = 0.5  # so that attending to padding would show
+    model, pad = transformers.BertForSequenceClassification(config), run_block("def pad")["pad"]
+    args = arguments(tmp_path, per_device_train_batch_size=5, max_steps=3)
+    trainer = table_trainer()(model, args, data_collator=pad, train_dataset=texts)
+    assert trainer.train().global_step == 3
+    logits = torch.from_numpy(trainer.predict(texts).predictions)
+    alone = torch.cat([model(torch.tensor([row])).logits for row in tokens])
+    torch.testing.assert_close(logits, alone)
+
+
+@pytest.mark.skipif(not os.environ.get("TABLOAD_SLOW_TESTS"), reason="needs TABLOAD_SLOW_TESTS=1")
+@pytest.mark.timeout(300)
+def test_on_two_ranks(tmp_path_factory):
+    script = Path(scenarios.__file__)
+    results = Results(tmp_path_factory, "trainer", lambda folder: torchrun(script, folder))
+    for name in RESUMES:
+        assert_exact_resumes(*results[name])
+    for result in results["predicts"]:
+        assert_each_row_once_in_order(result)
+    for result in results["from a loader"]:
+        assert result["ids"] == [*range(ROWS)] * 2
+        assert any("repeats or reorders" in message for message in result["warnings"])
