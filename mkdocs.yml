@@ -16,7 +16,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight: {noclasses: true, default_lang: pycon}
+  - pymdownx.highlight: {noclasses: true, default_lang: pycon, pygments_lang_class: true}
   - pymdownx.superfences
   - toc: {permalink: "#"}
 
@@ -36,8 +36,10 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_object_full_path: true
             show_root_heading: true
             show_source: false
+            summary: {classes: true, functions: true}
 
 nav:
   - Home: index.md
