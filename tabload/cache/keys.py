@@ -5,6 +5,7 @@ from dataclasses import fields
 from tabload.cache.fingerprint.walker import fingerprint, fingerprint_query
 from tabload.errors import CacheError
 from tabload.hashing import digest
+from tabload.internals.polars import extract_functions
 from tabload.io import LazySource
 from tabload.plan.join import KeyedTable
 from tabload.plan.map_batches import MapBatches
@@ -16,13 +17,26 @@ from tabload.table import Source
 
 def source_key(source: Source, versioned: bool) -> str:
     """If the cache is `versioned`, a source whose changes cannot be seen counts by its address."""
+    if isinstance(source, LazySource):
+        return _query_key(source, versioned)
     try:
         return source.cache_key()
     except CacheError:
         if not versioned:
             raise
-    query = source.query if isinstance(source, LazySource) else None
-    return digest(source.address(), "" if query is None else fingerprint_query(query)).hex()
+    return digest(source.address(), "").hex()
+
+
+def _query_key(source: LazySource, versioned: bool) -> str:
+    """A version stands in for the files even if they are known, so they may be touched."""
+    query = source.query
+    plan = "" if query is None else fingerprint_query(query)
+    if versioned:
+        return digest(source.address(), plan).hex()
+    # A function may read anything, and inside a query it cannot be tried on a sample.
+    is_plain = query is not None and plan and extract_functions(query)[1] == []
+    files = source.files_key() if is_plain else None
+    return source.cache_key() if files is None else digest(plan, files).hex()
 
 
 def step_key(step: Step, versioned: bool) -> str:

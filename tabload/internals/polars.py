@@ -62,6 +62,22 @@ def collect_batches(query: pl.LazyFrame) -> Iterator[pl.DataFrame]:
     return iter(query.collect_batches())
 
 
+def file_scans(query: pl.LazyFrame) -> list[tuple[str, list[str], pl.Schema]] | None:
+    """The format, paths and schema of each scan. None if it reads more than paths and frames."""
+    scans = []
+    try:
+        plan = query._ldf.with_optimizations(pl.QueryOptFlags.none()._pyoptflags).visit()
+        pending = [plan.get_node()]
+        while pending:
+            plan.set_node(pending.pop())
+            pending += (inputs := plan.get_inputs())
+            if not inputs and type(leaf := plan.view_current_node()).__name__ != "DataFrameScan":
+                scans.append((leaf.scan_type[0], list(leaf.paths), pl.Schema(plan.get_schema())))
+    except (Exception, pl.exceptions.PanicException):
+        return None
+    return scans
+
+
 def to_newest_arrow(data: pl.DataFrame | pl.Series) -> pa.Table | pa.Array:
     """In polars' own layouts, such as string views, so that nothing is copied."""
     return data.to_arrow(compat_level=pl.CompatLevel.newest())

@@ -20,6 +20,7 @@ from tabload.internals.polars import collect_batches
 from tabload.io.convert import check_columns, import_table
 from tabload.io.digest import json_digest
 from tabload.io.frame import FrameSource, describe, export_table
+from tabload.io.lazy_files import files_digest
 from tabload.machine import rank_bytes
 from tabload.once import once
 from tabload.table import Source, pick
@@ -70,11 +71,18 @@ class LazySource(Source):
         return self._result.identity()
 
     def cache_key(self) -> str:
+        if self.query is None:  # it was pickled, and is only its rows
+            return self._result.cache_key()
         raise CacheError(
-            "tabload cannot tell when a LazyFrame's own sources change. Pass "
-            "cache(..., version=) and change the version whenever they do, or collect the "
-            "LazyFrame first, so that its rows can be hashed."
+            "tabload cannot tell when a LazyFrame's own sources change, unless they are local CSV "
+            "or NDJSON files and it calls no Python function. Pass cache(..., version=) and change "
+            "the version whenever they do, or collect the LazyFrame first, so that its rows can "
+            "be hashed."
         )
+
+    def files_key(self) -> str | None:
+        """A digest of the files that its rows come from, if they are known. It omits the plan."""
+        return None if self._shared is None else self._shared.files_key()
 
     def address(self) -> str:
         return self._address
@@ -86,6 +94,12 @@ class LazySource(Source):
         plan = self.query.explain(optimized=False)
         plan = re.sub(r"ESTIMATED ROWS: \d+|\bid: [\w-]+|\b0x[0-9a-f]{8,}", "", plan)
         return json_digest("lazy", describe(self._schema), plan)
+
+    def beginning(self, rows: int) -> FrameSource | None:
+        """At least the first `rows`, or None if that would take running the whole query."""
+        if self.query is None or "_result" in vars(self):
+            return self._result
+        return FrameSource(self.query.head(rows).collect()) if _is_repeatable(self.query) else None
 
     def narrowed(self, columns: Sequence[str]) -> LazySource:
         check_columns(self._schema, columns)
@@ -127,6 +141,23 @@ class _SharedResult:
         self._names = schema.names()
         self._frame: pl.DataFrame | None = None
         self._lock = threading.Lock()
+        # What the files were when a cache was keyed by them, and before and after each run.
+        self._keyed_files: str | None = None
+        self._read_files: set[str | None] = set()
+
+    def files_key(self) -> str | None:
+        with self._lock:
+            self._keyed_files = files_digest(self._query)
+            self._require_keyed_files(self._read_files)
+            return self._keyed_files
+
+    def _require_keyed_files(self, read: set[str | None]) -> None:
+        """Otherwise a cache would keep one version's rows under the key of another."""
+        if self._keyed_files is not None and read - {self._keyed_files}:
+            raise SourceError(
+                "the LazyFrame's files have changed since this dataset first used them. Make the "
+                "dataset again with tl.from_polars."
+            )
 
     def columns(self, wanted: frozenset[str]) -> pl.DataFrame:
         with self._lock:
@@ -144,6 +175,14 @@ class _SharedResult:
             return pick(self._frame, [name for name in self._names if name in wanted])
 
     def _run(self, columns: Iterable[str]) -> pl.DataFrame:
+        before = files_digest(self._query)
+        frame = self._collect_columns(columns)
+        read = self._read_files | {before, before and files_digest(self._query)}
+        self._require_keyed_files(read)
+        self._read_files = read
+        return frame
+
+    def _collect_columns(self, columns: Iterable[str]) -> pl.DataFrame:
         wanted = set(columns)
         indices = [i for i, name in enumerate(self._names) if name in wanted]
         if not indices:

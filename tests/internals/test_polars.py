@@ -152,3 +152,14 @@ def test_a_callback_is_found_under_polars_wrappers():
         internals.pipe_with_dtype([], callback),
     ):
         assert [*map(internals.unwrapped, internals.extract_functions(expr)[1])] == [callback]
+
+
+def test_a_query_tells_the_files_that_it_has_listed(tmp_path):
+    (first := tmp_path / "1.csv").write_text("a,b\n1,x\n")
+    query = pl.scan_csv(tmp_path).select("a")
+    query.collect_schema()
+    (tmp_path / "2.csv").write_text("a,b\n2,y\n")
+    assert internals.file_scans(query) == [("csv", [str(first)], {"a": pl.Int64, "b": pl.String})]
+    assert query.collect().height == 1
+    assert internals.file_scans(pl.LazyFrame({"a": [1]})) == []
+    assert internals.file_scans(pl.scan_csv(b"a\n1\n")) is None
