@@ -16,6 +16,7 @@ from tabload.cache.unfinished import UNFINISHED
 from tabload.dataset.dataset import TableDataset
 from tabload.errors import CacheError
 from tabload.forking import require_polars
+from tabload.integrations.hugging_face import dataset_source
 from tabload.io import FrameSource, IpcSource, LazySource, ParquetSource, Paths, arrow_source
 from tabload.io.delta import open_delta
 from tabload.io.dicts import frame_from_dict
@@ -35,13 +36,25 @@ def scan_parquet(
     missing_columns: Literal["raise", "insert"] = "raise",
     hive_schema: Mapping[str, Any] | None = None,
 ) -> TableDataset:
-    """A lazy table over a Parquet file, folder, glob or URL, or a list of them.
+    """A lazy dataset over Parquet files. Only their footers are read now.
 
-    Only footers are read now. Those of Hive partitions wait until they are needed, so that a
-    `filter` can rule them out. Files come in sorted order, and a list keeps its own. Partitions
-    become columns, of the types in `hive_schema` if it is given. `filesystem` is pyarrow's or
-    fsspec's. A column that some files lack is an error, or null there with
-    `missing_columns="insert"`.
+    Folders named `key=value` become columns. The footers in such folders wait until they are
+    needed, so that a `filter` on the keys can rule files out first.
+
+    Args:
+        source: A file, folder, glob or URL, or a list of them. Files come in sorted order, and a
+            list keeps its own.
+        filesystem: A pyarrow or fsspec file system in which to look for `source`.
+        storage_options: Credentials, endpoints and retry settings for a URL, under polars' names.
+        missing_columns: What to do about a column that some files lack: `"raise"` an error, or
+            `"insert"` nulls.
+        hive_schema: The type of every partition key, as in polars. Without it, types are inferred
+            from the folders' names.
+
+    Examples:
+        >>> flights = tl.scan_parquet("data/flights")
+        >>> len(flights.filter(pl.col("month") == 7))
+        29425
     """
     require_polars()
     files = list_files(
@@ -62,7 +75,23 @@ def scan_ipc(
     missing_columns: Literal["raise", "insert"] = "raise",
     hive_schema: Mapping[str, Any] | None = None,
 ) -> TableDataset:
-    """Like `scan_parquet`, for Arrow IPC (Feather) files and streams."""
+    """A lazy dataset over Arrow IPC (Feather 2) files or streams.
+
+    Local, uncompressed files are memory-mapped, except streams that have dictionaries.
+
+    Args:
+        source: A file, folder, glob or URL, or a list of them, as for `scan_parquet`.
+        filesystem: A pyarrow or fsspec file system in which to look for `source`.
+        storage_options: Credentials, endpoints and retry settings for a URL, under polars' names.
+        missing_columns: What to do about a column that some files lack: `"raise"` an error, or
+            `"insert"` nulls.
+        hive_schema: The type of every partition key, as in polars.
+
+    Examples:
+        >>> pl.DataFrame({"a": [1, 2]}).write_ipc("small.arrow")
+        >>> tl.scan_ipc("small.arrow")[:]["a"]
+        tensor([1, 2])
+    """
     require_polars()
     files = list_files(
         source,
@@ -80,11 +109,24 @@ def scan_delta(
     version: int | datetime | date | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> TableDataset:
-    """A snapshot of a Delta table, pinned at the call, and read like Parquet files.
+    """A lazy dataset over a snapshot of a Delta table. Later commits do not change it.
 
-    `version` is a commit's number, or a time: a datetime, a date or ISO 8601 text, in UTC unless it
-    has a zone. Files come oldest first, and a `filter` on partition columns rules them out before
-    they are opened. Deletion vectors and column mapping are refused. Needs `tabload[delta]`.
+    Files come oldest first, and a `filter` on partition columns rules them out before they are
+    opened. Deletion vectors and column mapping are refused. Needs `tabload[delta]`.
+
+    Args:
+        source: The table's folder, on a disk, S3, Google Cloud Storage or Azure.
+        version: A commit's number, or a datetime, date or ISO 8601 string for the last commit at
+            or before it. A date is its first instant, and a time without a zone is in UTC. A time
+            before the oldest commit is an error. By default, the latest commit.
+        storage_options: As for `scan_parquet`, except for options that only fsspec knows.
+            deltalake's options for writing are ignored.
+
+    Examples:
+        >>> pl.DataFrame({"a": [1, 2]}).write_delta("events")
+        >>> pl.DataFrame({"a": [3]}).write_delta("events", mode="append")
+        >>> len(tl.scan_delta("events")), len(tl.scan_delta("events", version=0))
+        (3, 2)
     """
     require_polars()
     return TableDataset(open_delta(source, version, storage_options))
@@ -141,35 +183,73 @@ def from_dict(columns: Mapping[Any, Any]) -> TableDataset:
 
 
 def from_arrow(data: Any) -> TableDataset:
-    """From a Table, a RecordBatch, or anything with `__arrow_c_stream__` (pandas, DuckDB).
+    """A dataset over Arrow data or a Hugging Face `Dataset`, sharing its memory.
 
-    A one-shot stream is read to its end now and kept in memory, so every epoch has its rows.
+    A memory-mapped table stays mapped. Only dictionaries, which are written out, and chunks of
+    under about 512 bytes a column, which are merged, are copied. A stream is read to its end now
+    and kept, so that every epoch has its rows.
+
+    A Hugging Face `Dataset` gives the rows and columns that it shows, after any split, `select`,
+    `shuffle` or `filter`. Values come as they are stored: a class label is its number, and an image
+    is its bytes and path.
+
+    For a pandas frame, use `from_pandas`. Here its index would become a column.
+
+    Args:
+        data: A pyarrow Table or RecordBatch, a `datasets.Dataset`, or anything with
+            `__arrow_c_stream__`, such as a DuckDB result.
+
+    Examples:
+        >>> import pyarrow as pa
+        >>> tl.from_arrow(pa.table({"a": [1, 2]}))[:]["a"]
+        tensor([1, 2])
     """
     require_polars()
-    return TableDataset(arrow_source(data))
+    source = dataset_source(data)
+    return TableDataset(arrow_source(data) if source is None else source)
 
 
 def from_polars(frame: pl.DataFrame | pl.LazyFrame) -> TableDataset:
-    """From a DataFrame, or from a LazyFrame, which is run once, at first use."""
+    """A dataset over a polars DataFrame or LazyFrame. CSV and JSON come in this way.
+
+    A LazyFrame runs when its rows are first needed. If it reads local CSV or NDJSON files and calls
+    no Python function, a disk cache of it is rebuilt when they change. Any other needs
+    `cache(..., version=)`.
+
+    Args:
+        frame: A DataFrame, whose memory is shared, or a LazyFrame.
+
+    Examples:
+        >>> pl.DataFrame({"a": [1, 2]}).write_csv("small.csv")
+        >>> tl.from_polars(pl.scan_csv("small.csv")).cache("csv-cache")[:]["a"]
+        tensor([1, 2])
+    """
     if isinstance(frame, pl.LazyFrame):
         return TableDataset(LazySource(frame))
     if isinstance(frame, pl.DataFrame):
         return TableDataset(FrameSource(frame))
-    raise _wrong_call("from_polars needs a polars DataFrame or LazyFrame", frame)
+    need = "from_polars needs a polars DataFrame or LazyFrame"
+    raise _wrong_call(need, frame, " Anything that exports Arrow can go to tl.from_arrow.")
 
 
 def concat(datasets: Iterable[TableDataset]) -> TableDataset:
-    """One table with the rows of all these, in order. Parts that are cached are not copied.
+    """One dataset with the rows of several, in order. Parts that are cached are not copied.
 
-    Each must have the same columns, in any order, and the same stacks. Types widen as those of
-    files do.
+    Args:
+        datasets: Datasets with the same columns, in any order, and the same stacks. Types that
+            differ are widened, as those of files are.
+
+    Examples:
+        >>> tl.concat([tl.from_dict({"a": [1, 2]}), tl.from_dict({"a": [3]})])[:]["a"]
+        tensor([1, 2, 3])
     """
-    given = [] if isinstance(datasets, TableDataset) else list(datasets)
-    if isinstance(datasets, TableDataset) or not all(isinstance(d, TableDataset) for d in given):
-        raise TypeError(
-            "concat needs a list of TableDatasets, as in tl.concat([a, b]). Make them with "
-            "tl.scan_parquet, from_arrow or from_polars."
-        )
+    need = "concat needs a list of TableDatasets, as in tl.concat([a, b])"
+    if isinstance(datasets, TableDataset) or how_to_open(datasets):
+        raise _wrong_call(need, datasets)
+    given = list(datasets)
+    for part in given:
+        if not isinstance(part, TableDataset):
+            raise _wrong_call(need, part)
     if not given:
         raise ValueError("concat needs at least one dataset")
     tables = (dataset._table for dataset in given)
@@ -182,8 +262,14 @@ def concat(datasets: Iterable[TableDataset]) -> TableDataset:
 def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDataset:
     """Open a built cache without its sources. It may be a copy, and read-only.
 
-    `path` is an entry (see `TableDataset.cache_path`), or a directory with just one. `verify`
-    checks every byte against its checksum first.
+    Args:
+        path: An entry (see `TableDataset.cache_path`), or a directory that has just one.
+        verify: Whether to check every byte against its checksum first.
+
+    Examples:
+        >>> cached = tl.from_dict({"a": [1, 2]}).cache("small-cache")
+        >>> tl.open_cache(cached.cache_path, verify=True)[:]["a"]
+        tensor([1, 2])
     """
     folder = Path(path).expanduser().absolute()
     if not folder.is_dir():
@@ -205,6 +291,7 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDa
         raise CacheError(f"{damage}. Copy the cache again, or rebuild it.") from None
 
 
-def _wrong_call(need: str, given: object) -> TypeError:
+def _wrong_call(need: str, given: object, otherwise: str = "") -> TypeError:
     call = how_to_open(given)
-    return TypeError(f"{need}, not {describe(given)}." + (f" Use {call}." if call else ""))
+    remedy = f" Use {call}." if call else ""
+    return TypeError(f"{need}, not {describe(given)}.{remedy}{otherwise}")

@@ -1,10 +1,53 @@
-"""Hugging Face's iterable datasets and tokenizers, which both keep state between uses."""
+"""Hugging Face's datasets as sources, and the state that its iterables and tokenizers keep."""
 
 import copy
+import sys
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from tabload.integrations.versions import warn_if_untested
+from tabload.io.arrow_rows import ArrowRowsSource
+from tabload.table import Source
+
+
+def dataset_source(data: Any) -> Source | None:
+    """The rows and columns that a `datasets.Dataset` shows. None for other libraries' objects."""
+    if (datasets := sys.modules.get("datasets")) is None or not hasattr(datasets, "DatasetDict"):
+        return None  # a user's own module may have that name
+    if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        splits = list(map(str, data))
+        raise TypeError(
+            f"from_arrow takes one split, but this {type(data).__name__} has {splits}. Pick one, "
+            f"as in tl.from_arrow(dataset[{next(iter(splits), 'train')!r}])."
+        )
+    if isinstance(data, datasets.IterableDataset):
+        raise TypeError(
+            "from_arrow cannot take an IterableDataset, whose rows have no numbers. Load it "
+            'without streaming=True, stream its files with tl.scan_parquet("hf://datasets/..."), '
+            "or give it to tl.DataLoader as it is."
+        )
+    if not isinstance(data, datasets.Dataset):
+        return None
+    shown = data.format
+    if shown["type"] == "custom":
+        raise ValueError(
+            "this Dataset has a transform (with_transform), which tabload would not run. Apply it "
+            "with dataset.map, or remove it with dataset.with_format(None)."
+        )
+    chosen = data.column_names if shown["output_all_columns"] else shown["columns"]
+    # `data.data` has every row: a split, shuffle, filter or select only changes these indices.
+    indices = data._indices
+    rows = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
+    blocks = chain.from_iterable(getattr(data.data, "blocks", [[data.data]]))
+    return ArrowRowsSource(
+        data.data,
+        [name for name in data.column_names if name in chosen],
+        rows,
+        is_mapped=all(isinstance(block, datasets.table.MemoryMappedTable) for block in blocks),
+    )
 
 
 def begin_epoch(datasets: Iterable[Any], resuming: bool) -> None:

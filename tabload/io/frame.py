@@ -31,9 +31,10 @@ from tabload.io.sizes import combined_bytes, split_frame
 from tabload.io.threads import parallel_map
 from tabload.machine import rank_cores
 from tabload.once import once
+from tabload.remedies import how_to_open, library
 from tabload.table import ColumnMetadata, Source, gather_frame, pick
 
-_GROUP_BYTES = 16 << 20
+GROUP_BYTES = 16 << 20
 # Keeping track of a smaller chunk of a column takes about as much memory as copying it.
 _TINY_CHUNK_BYTES = 512
 
@@ -66,7 +67,7 @@ class FrameSource(Source):
         self._ranges = [name for name, m in self._metadata.items() if m.pandas_index == "range"]
         self._widths = {s.name: _value_bytes(s, sizes or {}) for s in self._frame.get_columns()}
         row_bytes = sum(width for name, width in self._widths.items() if name not in self._ranges)
-        step = max(int(_GROUP_BYTES / max(row_bytes, 1)), 1)
+        step = max(int(GROUP_BYTES / max(row_bytes, 1)), 1)
         self._offsets = np.append(np.arange(0, frame.height, step, dtype=np.int64), frame.height)
 
     @property
@@ -118,7 +119,7 @@ class FrameSource(Source):
         return json_digest("frame", describe(self._schema))
 
     def _content(self) -> str:
-        threads = rank_cores() if self._frame.estimated_size() > _GROUP_BYTES else 1
+        threads = rank_cores() if self._frame.estimated_size() > GROUP_BYTES else 1
         columns = [column for column in self._frame if column.name not in self._ranges]
         digests = parallel_map(column_digest, columns, threads)
         return json_digest(len(self), [column.name for column in columns], digests)
@@ -179,10 +180,10 @@ def _share_memory(table: pa.Table | pa.RecordBatch) -> tuple[pl.DataFrame, dict[
 def _read_stream(data: object) -> pa.Table:
     name = type(data).__name__
     if not hasattr(data, "__arrow_c_stream__"):
+        call = how_to_open(data) or 'tl.from_dict({"x": values}) for lists and arrays'
         raise TypeError(
-            f"from_arrow takes a pyarrow Table or RecordBatch, or an object with "
-            f"__arrow_c_stream__, not {name}. Use tl.scan_parquet for a path, tl.from_polars for "
-            "a LazyFrame, or pa.table(...) for a dict of columns."
+            "from_arrow takes a pyarrow Table or RecordBatch, a Hugging Face Dataset, or an object "
+            f"with __arrow_c_stream__, not {name}. Use {call}."
         )
     columns = getattr(data, "columns", None)
     for column in columns if isinstance(columns, Iterable) else ():
@@ -194,9 +195,11 @@ def _read_stream(data: object) -> pa.Table:
         with pa.RecordBatchReader.from_stream(data) as reader:
             return reader.read_all()
     except (pa.ArrowException, OSError) as error:
+        hint = f". Use {how_to_open(data)}." if library(data) == "pandas" else ""
         if "non-struct type" in str(error):
-            raise TypeError(f"from_arrow takes a table, but this {name} is one column") from error
-        raise SourceError(f"cannot read this {name} as an Arrow table: {error}") from error
+            message = f"from_arrow takes a table, but this {name} is one column{hint}"
+            raise TypeError(message) from error
+        raise SourceError(f"cannot read this {name} as an Arrow table: {error}{hint}") from error
 
 
 def export_table(frame: pl.DataFrame) -> pa.Table | None:

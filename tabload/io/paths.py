@@ -19,6 +19,7 @@ from tabload.io.remote.faults import StoreError
 from tabload.io.storage import Storage
 from tabload.io.threads import parallel_map
 from tabload.io.urls import Resolver
+from tabload.remedies import describe, how_to_open
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -41,12 +42,14 @@ def find_files(
 ) -> tuple[list[Found], list[str]]:
     """The files in order, and what was asked for in a form that no working directory changes."""
     single = isinstance(source, str | os.PathLike)
-    items = [source] if single or not isinstance(source, Iterable) else list(source)
+    is_one = single or _is_table(source)
+    items = [source] if is_one or not isinstance(source, Iterable) else list(source)
     texts = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
     if len(texts) < len(items):
+        wrong = next(item for item in items if not isinstance(item, str | os.PathLike))
         raise TypeError(
-            f"source must be a path, URL or list of these, not {type(source).__name__}. "
-            "For rows in memory use tl.from_arrow or tl.from_polars."
+            f"source must be a path, URL or list of these, not {describe(wrong)}. For rows in "
+            f"memory use {how_to_open(wrong) or 'tl.from_arrow, tl.from_polars or tl.from_dict'}."
         )
     if not texts or not all(texts):
         raise SourceNotFoundError("the source is empty. Pass a file, folder, glob or URL.")
@@ -210,3 +213,10 @@ def _refuse_table(folders: Folders, folder: str) -> None:
         f"{folders.storage.show(folder)} is {kind} table, whose files include deleted and "
         f"replaced rows. Read it with {remedy}."
     )
+
+
+def _is_table(source: object) -> bool:
+    """Iterating over a frame or a dict of columns gives names, which would be taken for paths."""
+    if isinstance(source, Mapping):
+        return any(hasattr(v, "shape") or isinstance(v, list) for v in source.values())
+    return hasattr(type(source), "columns") or hasattr(type(source), "column_names")

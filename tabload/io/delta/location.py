@@ -13,6 +13,7 @@ from tabload.io.delta.options import for_deltalake, for_reading
 from tabload.io.paths import Found
 from tabload.io.remote.options import secrets_in
 from tabload.io.urls import Resolver
+from tabload.remedies import describe, how_to_open
 
 _STORES = {
     **dict.fromkeys(("", "file"), "local"),
@@ -27,9 +28,10 @@ _URL = re.compile(r"(?P<scheme>[a-zA-Z][a-zA-Z0-9+.-]+):(?=/)(//[^/@]*@(?P<accou
 class Location:
     def __init__(self, source: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         if not isinstance(source, str | os.PathLike):
+            call = how_to_open(source)
             raise TypeError(
-                f"source must be the path or URL of one Delta table, not {type(source).__name__}. "
-                "To combine tables, use tl.concat."
+                f"source must be the path or URL of one Delta table, not {describe(source)}. "
+                + (f"Use {call}." if call else "To combine tables, use tl.concat.")
             )
         if not (text := os.fspath(source)):
             raise SourceNotFoundError("the source is empty. Pass a Delta table's folder or URL.")
