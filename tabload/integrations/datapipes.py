@@ -36,7 +36,10 @@ def shuffle_pipe(dataset: Any, shuffle: Any) -> tuple[Any, Any]:
 
 
 def set_up_pipe(dataset: Any, key: tuple[int, ...], among_ranks: bool) -> PipeSetup | None:
-    """Every rank must call this for a pipe that both shuffles and shards."""
+    """One epoch's setup, or None if this is no pipe.
+
+    Every rank must call this for a pipe that both shuffles and shards.
+    """
     if not isinstance(dataset, IterDataPipe):
         return None
     pipes = graph_settings.get_all_graph_pipes(graph.traverse_dps(dataset))

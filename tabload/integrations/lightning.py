@@ -52,7 +52,7 @@ def answer(loader: Any, name: str, value: Any, reader: FrameType) -> Any:
 
 
 class _SamplerProxy(Sampler[int]):
-    """Lightning wraps a sampler that it does not know, so this comes back to the constructor."""
+    """Carries a loader through Lightning's wrapping of samplers, to its copy's constructor."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -85,6 +85,7 @@ class Rebuild:
 
 
 def find_rebuild(sampler: Any, batch_sampler: Any) -> Rebuild | None:
+    """None unless a constructor got these arguments because Lightning is copying a loader."""
     injected = sampler if batch_sampler is None else getattr(batch_sampler, "sampler", None)
     distributed = isinstance(injected, DistributedSampler)
     inside = getattr(getattr(injected, "dataset", None), "__dict__", {}) if distributed else {}
@@ -141,13 +142,13 @@ def is_fetched_ahead(state: object) -> bool:
 
 
 def replica_in_mesh() -> tuple[int, int] | None:
-    """By the mesh of its ModelParallelStrategy, for when it never asks about the sampler."""
+    """The data-parallel rank and size under ModelParallelStrategy, which may not tell a loader."""
     return ranks.place_in_mesh("data_parallel") if sys.modules.keys() & LIGHTNING else None
 
 
-def _learn_replica(loader: Any, reader: Any) -> None:
-    """Under tensor parallelism, the ranks of one replica need the same rows."""
-    strategy = getattr(getattr(reader, "trainer", reader), "strategy", None)
+def _learn_replica(loader: Any, owner: Any) -> None:
+    """Take the data-parallel rank from the strategy of Fabric, or of a Trainer's data connector."""
+    strategy = getattr(getattr(owner, "trainer", owner), "strategy", None)
     if place := getattr(strategy, "distributed_sampler_kwargs", None):
         loader._state.set_replica(place["rank"], place["num_replicas"])
 
@@ -173,7 +174,10 @@ def _follow_trainer(loader: Any, loop: Any) -> None:
 
 
 def _load_skipped_states(loop: Any, loaders: list[Any]) -> bool:
-    """It skips those of an end-of-epoch checkpoint, and all if it set its loaders up early."""
+    """Load the loader states that the Trainer left unused, and return whether there were any.
+
+    It skips those of an end-of-epoch checkpoint, and all of them if it set its loaders up early.
+    """
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     stateful = (one for one in loaders if hasattr(one, "load_state_dict"))
     for one, state in zip(stateful, states, strict=False):
@@ -187,7 +191,7 @@ def _load_skipped_states(loop: Any, loaders: list[Any]) -> bool:
 
 
 def _end_loaded_epoch(loader: Any, loop: Any) -> None:
-    """The Trainer's epoch may be shorter than the loader's, or take several of them."""
+    """Fit loaded state to the Trainer's epoch, which may be part of the loader's, or several."""
     state, steps, epochs = loader._state, loop.max_batches, loop.epoch_progress.current
     if state.loaded is None or math.isinf(steps):
         return

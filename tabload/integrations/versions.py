@@ -10,7 +10,7 @@ _warned: set[str] = set()
 
 
 def warn_if_untested(package: str) -> None:
-    """Once, since each integration rests on names that its framework does not promise to keep."""
+    """Warn once of another version, since integrations rest on their frameworks' private names."""
     version = str(getattr(sys.modules.get(package), "__version__", "unknown"))
     if package not in _warned and version.split(".")[:2] != TESTED[package].split("."):
         _warned.add(package)

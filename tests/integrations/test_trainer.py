@@ -3,6 +3,7 @@
 The test on two ranks takes too long for CI. Run it with TABLOAD_SLOW_TESTS=1.
 """
 
+import gc
 import os
 from pathlib import Path
 
@@ -18,13 +19,15 @@ import tabload as tl
 
 
 @pytest.fixture(autouse=True)
-def offline_on_one_thread(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # more would only spin
-    yield
-    torch.set_num_threads(threads)
+def transformers(offline_on_one_thread):
+    """Imported here, or every one of xdist's workers would pay for it while collecting."""
+    gc.disable()
+    try:
+        import transformers.trainer
+    finally:
+        gc.freeze()  # each `train` runs a full collection, which would walk the library
+        gc.enable()
+    return transformers
 
 
 def assert_exact_resumes(*ranks):
@@ -65,9 +68,7 @@ def test_a_resume_on_other_rows_is_refused(tmp_path):
         other.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
 
 
-def test_a_resume_without_the_recipe_names_the_method_to_override(tmp_path):
-    import transformers
-
+def test_a_resume_without_the_recipe_names_the_method_to_override(tmp_path, transformers):
     class Plain(transformers.Trainer):
         def get_train_dataloader(self):
             return tl.DataLoader(self.train_dataset, 22, shuffle=True)
@@ -92,9 +93,7 @@ def test_predicting_from_a_loader_warns_only_on_several_ranks(tmp_path, monkeypa
     assert "repeats or reorders" in message
 
 
-def test_a_text_model_gets_what_it_would_from_each_row_alone(tmp_path):
-    import transformers
-
+def test_a_text_model_gets_what_it_would_from_each_row_alone(tmp_path, transformers):
     tokens = [[1 + (row + i) % 19 for i in range(1 + row % 7)] for row in range(12)]
     texts = tl.from_polars(pl.DataFrame({"input_ids": tokens, "labels": [0, 1] * 6}))
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}

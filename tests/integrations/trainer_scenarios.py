@@ -84,14 +84,14 @@ def train(kind, args, checkpoint=None):
 def resumes(shuffle, accumulation, folder):
     """An unbroken run of 5 batches an epoch, and runs resumed from its checkpoints.
 
-    They are keyed by the batches that came before: within the first epoch, at its end, and later.
+    Each comes with the batches done before it: within the first epoch, at its end, and later.
     """
     kind, folder = table_trainer(shuffle), folder / f"{shuffle}-{accumulation}"
     options = {"gradient_accumulation_steps": accumulation}
     whole = train(kind, arguments(folder, save_strategy="steps", save_steps=1, **options))
     if is_parallel():
         dist.barrier()
-    steps = {1: {2: 2, 5: 5, 9: 9}, 2: {2: 1, 5: 3, 9: 5}}[accumulation]
+    steps = {1: {2: 2, 5: 5, 9: 9}, 2: {2: 1, 5: 3, 9: 5}}[accumulation]  # by batches done
     args = arguments(folder / "elsewhere", **options)
     resumed = [[n, train(kind, args, folder / f"checkpoint-{step}")] for n, step in steps.items()]
     return {"whole": whole, "resumed": resumed}
