@@ -3,7 +3,6 @@
 import os
 import re
 import runpy
-import subprocess
 import sys
 from datetime import timedelta
 from functools import partial
@@ -14,6 +13,8 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+import warm
+from plain import output, start
 from sklearn.metrics import roc_auc_score
 
 import tabload as tl
@@ -21,28 +22,24 @@ from tabload.features import Features
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES, DATA = ROOT / "examples", ROOT / "data"
-TORCHRUN = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
-TORCHRUN += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+RANKS = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 
 pytestmark = pytest.mark.timeout(300)
 
 
-def run(name, arguments, folder, launcher=""):
+def torchrun(name, arguments, folder, forked):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    done = subprocess.run(
-        [sys.executable, *launcher.split(), EXAMPLES / name, *arguments.split()],
-        cwd=folder,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    command = [*RANKS.split(), EXAMPLES / name, *arguments.split()]
+    if forked:
+        return output(warm.torchrun(*command, imports=["torch._dynamo"], env=env, cwd=folder))
+    code = "from torch.distributed.run import main; main()"
+    return output(start(code, *command, env=env, cwd=folder))
 
 
 @pytest.fixture
 def run_here(tmp_path, monkeypatch, capsys):
-    """Like `run`, but in this process. A new one spends seconds on importing torch."""
+    """Runs it in this process. A new one spends seconds on importing torch."""
 
     def run_script(name, arguments):
         monkeypatch.chdir(tmp_path)
@@ -101,9 +98,9 @@ def test_each_flight_gets_its_own_plane_or_nan():
 def test_clicks_resumes_to_the_same_end_as_an_unbroken_run(run_here, tmp_path):
     # 18,000 training rows, 500 a step, make 36 steps an epoch. So only step 40 is saved.
     small = "--folder . --rows 20000 --epochs 2 --save-every 40"
-    unbroken = run("clicks.py", f"{small} --batch-size 250", tmp_path, TORCHRUN)
+    unbroken = torchrun("clicks.py", f"{small} --batch-size 250", tmp_path, forked=True)
     built = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*.bin")}
-    resumed = run("clicks.py", f"{small} --batch-size 250", tmp_path, TORCHRUN)
+    resumed = torchrun("clicks.py", f"{small} --batch-size 250", tmp_path, forked=False)
     alone = run_here("clicks.py", f"{small} --batch-size 500")
 
     ending = "log loss # after # steps"

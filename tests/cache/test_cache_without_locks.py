@@ -2,11 +2,11 @@
 
 import os
 import time
-from subprocess import PIPE
 
 import polars as pl
 import pytest
-from plain import output, start
+from plain import output
+from warm import Program
 
 import tabload as tl
 from tabload.errors import CacheError
@@ -45,8 +45,8 @@ def table(tmp_path):
 def test_slower_builders_are_left_alone_and_use_the_first_entry(table, tmp_path):
     hosts = [os.uname().nodename, "another"]
     with (
-        start(BUILD, tmp_path, hosts[0], stdin=PIPE) as near,
-        start(BUILD, tmp_path, hosts[1], stdin=PIPE) as far,
+        Program(BUILD, tmp_path, hosts[0]) as near,
+        Program(BUILD, tmp_path, hosts[1]) as far,
     ):
         assert [near.stdout.readline(), far.stdout.readline()] == ["paused\n"] * 2
         entry = table.map_batches(lambda f: f, version=1).cache(tmp_path / "cache").cache_path

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from plain import ids, output, rows, start
+from warm import Program
 
 import tabload as tl
 from tabload.errors import CacheError
@@ -74,7 +75,7 @@ def folders(cache):
 
 
 def test_racing_processes_build_once(big):
-    racers = [start(BUILD, big) for _ in range(3)]
+    racers = [Program(BUILD, big) for _ in range(3)]
     assert [output(racer) for racer in racers] == [TOTAL] * 3
     assert BIG < sum(map(int, (big / "calls").read_text().split())) < BIG + 5000  # and samples
     assert len(folders(big / "cache")) == 1
@@ -82,7 +83,7 @@ def test_racing_processes_build_once(big):
 
 def test_a_killed_builder_leaves_no_entry_lock_or_lasting_litter(big):
     (big / "pause").touch()
-    with start(BUILD, big) as builder:
+    with Program(BUILD, big) as builder:
         assert builder.stdout.readline().startswith("paused")
         builder.kill()
     assert [Path(name).suffix for name in folders(big / "cache")] == [".building"]
@@ -91,11 +92,11 @@ def test_a_killed_builder_leaves_no_entry_lock_or_lasting_litter(big):
     other = tl.from_polars(pl.DataFrame({"id": [1]})).cache(big / "cache").cache_path
     assert folders(big / "cache") == [other.name]
     (big / "pause").unlink()
-    assert output(start(BUILD, big)) == TOTAL
+    assert output(Program(BUILD, big)) == TOTAL
 
 
 def test_a_full_disk_is_explained_and_leaves_nothing(big):
-    assert "Free some disk space" in output(start(BUILD, big, 5_000_000))
+    assert "Free some disk space" in output(Program(BUILD, big, 5_000_000))
     assert list((big / "cache").iterdir()) == []
 
 

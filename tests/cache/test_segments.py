@@ -12,8 +12,9 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plain import ids, output, rows, start
+from plain import ids, output, rows
 from polars.testing import assert_frame_equal
+from warm import Program
 
 import tabload as tl
 from tabload.cli import main
@@ -278,7 +279,7 @@ def test_thousands_of_files_and_hundreds_of_segments_need_few_descriptors(tmp_pa
             total = sum(int(batch["id"].sum()) for batch in tl.DataLoader(cached, 999, True))
             print(total, len(list(cached.cache_path.glob("*.segment"))))
     """
-    files, parts = np.array(output(start(script, tmp_path)).split(), int).reshape(2, 2).tolist()
+    files, parts = np.array(output(Program(script, tmp_path)).split(), int).reshape(2, 2).tolist()
     assert (files[0], parts) == (15_000, [sum(range(130)), 130])
     assert files[1] < 20
 

@@ -3,15 +3,14 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 import textwrap
 import time
 from collections import Counter
 
 import polars as pl
 import pytest
-from plain import output, start
+from plain import output
+from warm import Program, torchrun
 
 FILES, ROWS = 12, 2000
 TOTAL = sum(range(FILES * ROWS))
@@ -75,15 +74,12 @@ def nodes(root, directories):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    launch = ["--nnodes=2", "--nproc-per-node=1"]
     launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     return [
-        subprocess.Popen(
-            [*launch, f"--node-rank={rank}", root / "build.py", root, "ab"[rank], directory, "2"],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        torchrun(
+            *[*launch, f"--node-rank={rank}", root / "build.py", root, "ab"[rank], directory, "2"],
+            env={"GLOO_SOCKET_IFNAME": "lo"},
         )
         for rank, directory in enumerate(directories)
     ]
@@ -131,18 +127,18 @@ def test_a_dead_nodes_segments_are_taken_over(root):
 
 def test_a_killed_build_goes_on_from_its_finished_segments(root):
     (root / "a.stall").touch()
-    with start(BUILD, root, "a", "cache", 1):
+    with Program(BUILD, root, "a", "cache", 1):
         kill_when_stalled(root, "a")
     finished = len(list((root / "cache").glob("*.segment")))
-    output(start(BUILD, root, "b", "cache", 1))
+    output(Program(BUILD, root, "b", "cache", 1))
     assert len(computed(root, "b")) == (FILES - finished) * ROWS < FILES * ROWS
     assert total(root, "b") == TOTAL
     assert len(list((root / "cache").iterdir())) == 1
 
 
 def test_builders_that_see_no_locks_still_share_most_of_the_work(root):
-    env = os.environ | {"NO_LOCKS": "1"}
-    for builder in [start(BUILD, root, name, "cache", 2, env=env) for name in "ab"]:
+    env = {"NO_LOCKS": "1"}
+    for builder in [Program(BUILD, root, name, "cache", 2, env=env) for name in "ab"]:
         output(builder)
     assert total(root, "a") == total(root, "b") == TOTAL
     assert 1 in Counter(computed(root, "a") + computed(root, "b")).values()

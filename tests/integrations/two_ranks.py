@@ -14,6 +14,7 @@ from pathlib import Path
 import polars as pl
 import psutil
 import torch.distributed as dist
+import warm
 from filelock import FileLock
 
 import tabload as tl
@@ -115,9 +116,13 @@ def run(*arguments):
     return process.returncode, output
 
 
-def torchrun(script, *arguments):
+def torchrun(script, *arguments, imports=()):
+    """Its exit status and output. Slow `imports` are made once for both ranks."""
     address = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return run("-m", "torch.distributed.run", "--nproc-per-node=2", *address, script, *arguments)
+    command = ["--nproc-per-node=2", *address, script, *arguments]
+    launcher = warm.torchrun(*command, imports=["torch._dynamo", *imports], env=ENVIRONMENT)
+    output = "".join(launcher.communicate())
+    return launcher.returncode, output
 
 
 class Results:

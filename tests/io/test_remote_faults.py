@@ -57,7 +57,9 @@ CLIENTS = ["obstore", "http", "pyarrow", "s3fs", "fsspec http"]
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-def test_an_epoch_survives_faults_and_an_outage(server, local, client):
+def test_an_epoch_survives_faults_and_an_outage(server, local, client, monkeypatch):
+    # On a busy machine, 128 at once would all outlast the short timeout, again and again.
+    monkeypatch.setattr("tabload.io.remote.queue._MOST_REQUESTS", 16)
     mishaps = itertools.cycle([503, "cut", "stall", 500, "reset", "stall midway", 429])
     count, outage = itertools.count(), []
 

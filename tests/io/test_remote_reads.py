@@ -5,8 +5,6 @@ import gc
 import json
 import os
 import re
-import subprocess
-import sys
 import time
 from itertools import islice, pairwise
 
@@ -18,7 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from plain import output
 from source_checks import assert_same_batches, write_numbers
+from warm import Program
 
 import tabload as tl
 from tabload.errors import SourceError
@@ -194,7 +194,7 @@ for table in [*tables, tl.scan_parquet(urls)]:
     assert len(counts) == 10 and max(counts) < 170, counts
 """
     server.latency = 0.05
-    subprocess.run([sys.executable, "-c", script, json.dumps([server.options, urls])], check=True)
+    output(Program(script, json.dumps([server.options, urls])))
 
 
 def test_ipc_batches_are_read_ahead(server):

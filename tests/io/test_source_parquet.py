@@ -2,8 +2,6 @@ import datetime as dt
 import gc
 import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import polars as pl
@@ -11,7 +9,9 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from plain import output
 from source_checks import read, values, write
+from warm import Program
 
 from tabload.errors import SourceError, TabloadError
 from tabload.io import ParquetSource, file, parquet, parquet_cursor
@@ -132,7 +132,7 @@ from tabload.io import ParquetSource
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 print([frame["n"].sum() for frame in ParquetSource(sys.argv[1]).scan(0, 2000, ["n"])])
 """
-    assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b"[3000]"
+    assert output(Program(code, tmp_path)) == "[3000]"
 
 
 def test_polars_reads_large_plain_groups_and_pyarrow_takes_over(tmp_path, monkeypatch):

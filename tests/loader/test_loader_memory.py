@@ -6,8 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from plain import ids, output, start
+from plain import ids, output
 from torch.utils.data import Subset, random_split
+from warm import Program
 
 import tabload as tl
 
@@ -133,7 +134,7 @@ def test_long_repeated_strings_do_not_make_the_table_one_window(tmp_path):
         next(iter(tl.DataLoader(tl.scan_parquet(sys.argv[1]), 32, "window", num_workers=0)))
         print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
     """
-    assert int(output(start(code, tmp_path / "a.parquet"))) < 1200
+    assert int(output(Program(code, tmp_path / "a.parquet"))) < 1200
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -162,4 +163,4 @@ def test_an_epoch_frees_its_windows_without_a_garbage_collection(workers):
             sizes.append(mapped())
         print(sizes[-1] - max(sizes[:3]))
     """
-    assert int(output(start(code, workers))) < 40  # in MiB; a window has 8
+    assert int(output(Program(code, workers))) < 40  # in MiB; a window has 8

@@ -1,15 +1,15 @@
 """Telling what an expression does, and computing it from only the columns that it reads."""
 
 import pickle
-import subprocess
-import sys
 import threading
 import types
 
 import polars as pl
 import polars.selectors as cs
 import pytest
+from plain import output
 from polars.testing import assert_frame_equal
+from warm import Program
 
 import tabload as tl
 from tabload.errors import StepError
@@ -164,6 +164,6 @@ with warnings.catch_warnings(record=True) as caught:
         assert [v for b in batches for v in b["a"].tolist()] == frame.select(expr)["a"].to_list()
 print(*(warning.message for warning in caught))
 """
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    printed = output(Program(script))
     assert printed.count("cannot read the expressions") == 1
     assert "(Reverse)" in printed
