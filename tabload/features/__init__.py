@@ -3,6 +3,17 @@
 from tabload.features.categorical import HashBuckets, Vocabulary
 from tabload.features.collection import Features
 from tabload.features.feature import Feature
+from tabload.features.labels import Labels
+from tabload.features.normal import QuantileNormal
 from tabload.features.numeric import QuantileBuckets, Standardize
 
-__all__ = ["Feature", "Features", "HashBuckets", "QuantileBuckets", "Standardize", "Vocabulary"]
+__all__ = [
+    "Feature",
+    "Features",
+    "HashBuckets",
+    "Labels",
+    "QuantileBuckets",
+    "QuantileNormal",
+    "Standardize",
+    "Vocabulary",
+]

@@ -74,6 +74,22 @@ def compute_and_encode(
     The type matters to the result: Int8 overflows, a time's number depends on its unit, and a
     bare null has no `.str`. polars may refuse `expr` before the casts, so it is not piped in.
     """
+    return _as_in_training(expr, trained_types, columns, lambda way: pipe_one(way, encode))
+
+
+def compute_and_encode_once(
+    expr: pl.Expr, trained_types: Sequence[pl.DataType], encode: Callback, columns: Typed
+) -> pl.Expr:
+    """The same, for an encoder that might refuse a value of the branch that is not taken."""
+    return pipe_one(_as_in_training(expr, trained_types, columns, lambda way: way), encode)
+
+
+def _as_in_training(
+    expr: pl.Expr,
+    trained_types: Sequence[pl.DataType],
+    columns: Typed,
+    finish: Callable[[pl.Expr], pl.Expr],
+) -> pl.Expr:
     wider: dict[str, pl.DataType] = {}
     narrower: dict[str, pl.DataType] = {}
     fits = []
@@ -90,12 +106,11 @@ def compute_and_encode(
             narrower[name] = trained
             fits.append(_fits(source.cast(typed), typed, trained))
     widened = with_casts(expr, wider, strict=True)
-    encoded = pipe_one(widened, encode)
     if not narrower:
-        return encoded
+        return finish(widened)
     # A value that the training type cannot hold was never seen, and is computed as it is.
-    exact = pipe_one(with_casts(widened, narrower, strict=False), encode)
-    return pl.when(*fits).then(exact).otherwise(encoded)
+    exact = with_casts(widened, narrower, strict=False)
+    return pl.when(*fits).then(finish(exact)).otherwise(finish(widened))
 
 
 def _round(stored: pl.DataType, numbers: pl.Series) -> pl.Series:

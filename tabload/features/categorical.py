@@ -11,24 +11,38 @@ from tabload.errors import SchemaError
 from tabload.features.casts import Callback
 from tabload.features.codes import NULL, UNSEEN, Hash, Lookup, key_type
 from tabload.features.counts import Counted, Counts
-from tabload.features.encoder import Encoder, Json, Learner
+from tabload.features.encoder import E, Encoder, Json, Learner
 from tabload.features.expressions import needs_schema
-from tabload.features.feature import Feature, at_least, parse
+from tabload.features.feature import Feature, Inputs, at_least
 from tabload.features.given import Given
+from tabload.features.inverse import Codes, Decoder
 from tabload.features.training import TrainingInputs
-from tabload.internals.polars import pipe_one
 
 
 class Vocabulary(Feature):
-    """int64 codes for strings or integers, or lists of them: 0 pads, 1 is null, 2 is unseen.
+    """Give each string or integer its own int64 code, for an embedding.
 
-    Values get the codes from 3 up: the most frequent first, and ties in order of value. Those seen
-    fewer than `min_count` times, or past the first `max_size`, count as unseen. Each column has its
-    own vocabulary unless it is `shared`.
+    0 is left for padding, 1 is null and 2 is unseen. Values get the codes from 3 up: the most
+    frequent first, and ties in order of value. Integer width does not matter, nor String against
+    Categorical or Enum. For a target, use `Labels`.
 
-    `values` gives the vocabulary, in order of code: a list, Series or array, or a dict of those by
-    column. `exprs` then works without a fit. A fit only counts them, and `min_count` and `max_size`
-    limit what `Features.extend` appends.
+    Args:
+        *inputs: Column names, selectors or expressions, or lists of them. A column of lists keeps
+            its shape, and a null list stays null.
+        min_count: Values that are seen fewer times count as unseen.
+        max_size: The most values to keep. The rarer ones count as unseen.
+        shared: Whether the columns have one vocabulary, as a history and its target should.
+        values: The vocabulary, in order of code: a list, Series or array, or a dict with one for
+            each column, such as another vocabulary's `values`. Duplicates, nulls, floats, sets and
+            more than `max_size` values are errors. `exprs` then works without a fit, as do
+            `values`, `cardinalities` and `inverse` unless an input is a selector. A fit only counts
+            them, and `min_count` and `max_size` limit what `Features.extend` appends.
+
+    Examples:
+        >>> frame = pl.DataFrame({"city": ["Rome", "Oslo", "Rome", None]})
+        >>> features = tl.features.Features.fit(frame, f=tl.features.Vocabulary("city"))
+        >>> frame.select(features.exprs())["city"].to_list()
+        [3, 4, 3, 1]
     """
 
     # Defaults, which objects pickled by the first release rely on.
@@ -37,7 +51,7 @@ class Vocabulary(Feature):
 
     def __init__(
         self,
-        *inputs: str | pl.Expr,
+        *inputs: Inputs,
         min_count: int = 1,
         max_size: int | None = None,
         shared: bool = False,
@@ -52,14 +66,16 @@ class Vocabulary(Feature):
                 self._given.check_columns(names)
 
     @property
-    def columns(self) -> list[str]:
-        """The names that the inputs resolved to, in order."""
-        return list(self._lookups())
-
-    @property
     def values(self) -> dict[str, pl.Series]:
-        """For each column, the values in order of code: code `i` stands for `values[i - 3]`."""
-        return {name: lookup.values.alias(name) for name, lookup in self._lookups().items()}
+        """For each column, the values in order of code: code `i` stands for `values[i - 3]`.
+
+        Examples:
+            >>> frame = pl.DataFrame({"city": ["Rome", "Oslo", "Rome"]})
+            >>> city = tl.features.Features.fit(frame, f=tl.features.Vocabulary("city"))["f"]
+            >>> city.values["city"].to_list()
+            ['Rome', 'Oslo']
+        """
+        return {name: lookup.values.alias(name) for name, lookup in self._encoders(Lookup).items()}
 
     @property
     def counts(self) -> dict[str, pl.Series]:
@@ -67,32 +83,46 @@ class Vocabulary(Feature):
 
         A shared vocabulary counts its columns together. A count is null if the value was loaded
         from a file without counts.
+
+        Examples:
+            >>> frame = pl.DataFrame({"city": ["Rome", "Oslo", "Rome"]})
+            >>> city = tl.features.Features.fit(frame, f=tl.features.Vocabulary("city"))["f"]
+            >>> city.counts["city"].to_list()
+            [2, 1]
         """
         return {name: self._counted(name).counts.alias(name) for name in self._fitted().encoders}
 
     @property
     def cardinalities(self) -> dict[str, int]:
-        """For each column, the rows that its embedding needs."""
+        """For each column, the rows that its embedding needs: one a value, and three more.
+
+        Examples:
+            >>> tl.features.Vocabulary("size", values=["S", "M", "L"]).cardinalities
+            {'size': 6}
+        """
         return {name: len(values) + UNSEEN + 1 for name, values in self.values.items()}
 
-    def exprs(self, *inputs: str | pl.Expr) -> list[pl.Expr]:
-        if self._fit is not None or self._given is None:
-            return super().exprs(*inputs)
-        sources = parse(inputs) or self._inputs or ()
-        return [pipe_one(source, Callback(Given.expr, self._given)) for source in sources]
+    def _without_fit(self) -> Callback | None:
+        return Callback(Given.expr, self._given) if self._given else None
 
     def _declared_columns(self) -> list[str]:
         """The names of the inputs, or none if it takes a table to know them."""
         inputs = self._inputs or ()
         return [] if any(map(needs_schema, inputs)) else [e.meta.output_name() for e in inputs]
 
-    def _lookups(self) -> dict[str, Lookup]:
+    def _encoders(self, kind: type[E]) -> dict[str, E]:
         if self._fit is None and self._given and (names := self._declared_columns()):
-            return {name: self._given.lookup(name) for name in names}
-        return cast(dict[str, Lookup], self._fitted().encoders)
+            return {name: cast(E, self._given.lookup(name)) for name in names}
+        return super()._encoders(kind)
 
     def _counted(self, name: str) -> Counted:
-        return self._learned[name] if self._learned else Counted.unknown(self._lookups()[name])
+        if self._learned:
+            return self._learned[name]
+        return Counted.unknown(self._encoders(Lookup)[name])
+
+    def _decoder(self, name: str) -> Decoder:
+        trained = self._fit.training.types.get(name) if self._fit else None
+        return Codes(self._encoders(Lookup)[name].values, UNSEEN + 1, trained)
 
     def _options(self) -> Json:
         return {"min_count": self._min_count, "max_size": self._max_size, "shared": self._shared}
@@ -148,15 +178,27 @@ class Vocabulary(Feature):
 
 
 class HashBuckets(Feature):
-    """int64 codes below `cardinality` for strings or integers, or lists of them, by hashing.
+    """Hash strings or integers to int64 codes, when there are too many for a `Vocabulary`.
 
-    0 pads and 1 is null. A value's code depends on `seed` alone: not on the column, the integer
-    width, the machine or the version. There is nothing to learn, so `exprs` works without a fit.
+    0 is left for padding, 1 is null, and hashes start at 2. A value's code does not depend on the
+    column, the integer width, the machine or the version. There is nothing to learn, so `exprs`
+    works without a fit.
+
+    Args:
+        *inputs: Column names, selectors or expressions, or lists of them. A column of lists keeps
+            its shape.
+        cardinality: The rows of the embedding. Every code is below it.
+        seed: Picks the hash function. With another seed, other values collide.
+
+    Examples:
+        >>> users = tl.features.HashBuckets("user", cardinality=1000)
+        >>> pl.DataFrame({"user": ["a", None]}).select(users.exprs())["user"].to_list()
+        [74, 1]
     """
 
     _reads_rows = False
 
-    def __init__(self, *inputs: str | pl.Expr, cardinality: int, seed: int = 0) -> None:
+    def __init__(self, *inputs: Inputs, cardinality: int, seed: int = 0) -> None:
         super().__init__(inputs, shared=True)
         self._hash = Hash(at_least(NULL + 2, "cardinality", cardinality), at_least(0, "seed", seed))
         if cardinality > 2**63:
@@ -164,14 +206,23 @@ class HashBuckets(Feature):
 
     @property
     def cardinalities(self) -> dict[str, int]:
-        """For each column, the rows that its embedding needs."""
+        """For each column, the rows that its embedding needs.
+
+        Examples:
+            >>> users = tl.features.HashBuckets("user", cardinality=1000)
+            >>> tl.features.Features.fit(pl.DataFrame({"user": ["a"]}), f=users)["f"].cardinalities
+            {'user': 1000}
+        """
         return dict.fromkeys(self.columns, self._hash.cardinality)
 
-    def exprs(self, *inputs: str | pl.Expr) -> list[pl.Expr]:
-        if self._fit is not None:
-            return super().exprs(*inputs)
-        sources = parse(inputs) or self._inputs or ()
-        return [pipe_one(source, Callback(Hash.expr, self._hash)) for source in sources]
+    def _without_fit(self) -> Callback:
+        return Callback(Hash.expr, self._hash)
+
+    def _decoder(self, name: str) -> Decoder:
+        raise TypeError(
+            "HashBuckets has no inverse, since many values share each code. Use a Vocabulary for "
+            "values that you need back."
+        )
 
     def _options(self) -> Json:
         return {"cardinality": self._hash.cardinality, "seed": self._hash.seed}

@@ -78,7 +78,7 @@ class _Coder(Encoder):
         # polars takes this memory over, and a loose stack holds it, both without a copy.
         codes = pa.allocate_buffer(8 * len(keys))
         self._write(keys, np.frombuffer(codes, np.int64))
-        return pl.Series(keys.name, pa.Array.from_buffers(pa.int64(), len(keys), [None, codes]))
+        return pl.Series(pa.Array.from_buffers(pa.int64(), len(keys), [None, codes]))
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,6 @@ class Hash(_Coder):
 
     def _write(self, keys: pl.Series, out: NDArray[np.int64]) -> None:
         hash_buckets(keys, self.seed, range(NULL + 1, self.cardinality), NULL, out)
-
-    def state(self) -> Json:
-        return {}
 
     def scan(self, values: pl.Series) -> None: ...
 
@@ -117,10 +114,10 @@ class Lookup(_Coder):
     def __reduce__(self) -> tuple[object, ...]:
         return Lookup, (self.values,)  # each process builds its own table, at first use
 
-    def check(self, name: str, dtype: pl.DataType) -> None:
-        """Raise unless a column of this type can hold the vocabulary's values."""
-        given, holds_text = key_type(name, dtype), self.values.dtype == pl.String
-        if len(self.values) and given != pl.Null and holds_text != (given == pl.String):
+    def check(self, name: str, dtype: pl.DataType, keys: type[pl.DataType] | None = None) -> None:
+        """Raise unless a column of this type, compared as `keys`, can hold these values."""
+        given, holds_text = keys or key_type(name, dtype), self.values.dtype == pl.String
+        if len(self.values) and innermost(dtype) != pl.Null and holds_text != (given == pl.String):
             raise SchemaError(
                 f"column {name!r} is {dtype}, but its vocabulary holds "
                 f"{'strings' if holds_text else 'integers'}. Cast it to that type."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import polars as pl
@@ -16,42 +16,81 @@ from tabload.features import saved
 from tabload.features.categorical import Vocabulary
 from tabload.features.expressions import expand
 from tabload.features.extension import Extension
-from tabload.features.feature import Feature
+from tabload.features.feature import Feature, Inputs
 from tabload.features.learning import Reading, learn, unsuitable
 from tabload.features.training import TrainingInputs
 from tabload.plan.expressions import column
+from tabload.remedies import describe, how_to_open
 
 
 # The values are `Any` because each kind of feature reports different things.
 class Features(Mapping[str, Any]):
-    """Fitted features by name: what `fit`, `extend` and `load` return."""
+    """Fitted features by name, as a read-only mapping. Make them with `fit`, or `load` them.
+
+    Args:
+        features: Features that are fitted already, by name. Use it to combine those of two fits.
+
+    Examples:
+        >>> frame = pl.DataFrame({"x": [1, 5]})
+        >>> features = tl.features.Features.fit(frame, dense=tl.features.Standardize("x"))
+        >>> list(features), features["dense"].means
+        (['dense'], {'x': 3.0})
+    """
 
     def __init__(self, features: Mapping[str, Feature]) -> None:
         self._features = dict(features)
 
     @classmethod
     def fit(cls, data: TableDataset | pl.DataFrame, /, **features: Feature) -> Features:
-        """Fitted copies of `features`, learned together in one streaming pass over `data`."""
+        """Learn every feature in one streaming pass, and return fitted copies.
+
+        The result does not depend on row groups or threads. A long fit shows its progress at a
+        terminal or in a notebook.
+
+        Args:
+            data: The training rows, as a `TableDataset` or a polars DataFrame.
+            **features: The features to fit, under names of your choice.
+
+        Examples:
+            >>> from tabload.features import Features, Labels, Standardize
+            >>> flights = tl.scan_parquet("data/flights").head(1000)
+            >>> features = Features.fit(flights, x=Standardize("distance"), y=Labels("origin"))
+            >>> features["y"].cardinalities
+            {'origin': 3}
+        """
         _check_table(data)
         schema = data.schema
         fits = {name: _Fit(name, feature, data, schema) for name, feature in features.items()}
-        learn(data, [fit.reading for fit in fits.values() if fit.feature._reads_rows])
-        return cls({name: fit.finish() for name, fit in fits.items()})
+        readings = [fit.reading for fit in fits.values() if fit.feature._reads_rows]
+        learn(data, readings, "Fitting features")
+        fitted = {name: fit.finish() for name, fit in fits.items()}
+        for name, feature in fitted.items():
+            for problem in feature._warnings():
+                warnings.warn(f"in {name!r}, {problem}", stacklevel=2)
+        return cls(fitted)
 
     def extend(
-        self,
-        dataset: TableDataset | pl.DataFrame,
-        *,
-        inputs: Mapping[str, str | pl.Expr | Sequence[str | pl.Expr]] | None = None,
+        self, dataset: TableDataset | pl.DataFrame, *, inputs: Mapping[str, Inputs] | None = None
     ) -> Features:
-        """New `Features` in which every vocabulary keeps its codes and appends new values.
+        """Return new `Features` in which every vocabulary keeps its codes and appends new values.
 
-        It reads `dataset` once. Values seen `min_count` times in it are appended, the most frequent
-        first and ties in order of value, until the vocabulary holds `max_size`. Counts add up. The
-        other features stay as they are, and these `Features` do not change.
+        Values that are seen `min_count` times in `dataset` are appended, the most frequent first
+        and ties in order of value, until the vocabulary holds `max_size`. Counts add up, from the
+        call in which a value entered. The other features, `Labels` among them, stay as they are,
+        and these `Features` do not change.
 
-        A vocabulary that was fitted on expressions and then loaded needs them again, in `inputs`
-        under its name.
+        Args:
+            dataset: The new rows, as a `TableDataset` or a polars DataFrame, which is read once.
+                It needs every vocabulary's columns. Integers may be wider than in the first fit,
+                but strings in the place of integers are an error.
+            inputs: The expressions of each vocabulary that was fitted on expressions and then
+                loaded, under its name.
+
+        Examples:
+            >>> item = tl.features.Vocabulary("item")
+            >>> monday = tl.features.Features.fit(pl.DataFrame({"item": ["b"]}), f=item)
+            >>> monday.extend(pl.DataFrame({"item": ["a"]}))["f"].values["item"].to_list()
+            ['b', 'a']
         """
         _check_table(dataset)
         if inputs is not None and not isinstance(inputs, Mapping):
@@ -64,7 +103,7 @@ class Features(Mapping[str, Any]):
                 "names that were given to Features.fit."
             )
         extensions = {n: Extension(n, f, dataset, given.get(n)) for n, f in vocabularies.items()}
-        learn(dataset, [extension.reading for extension in extensions.values()])
+        learn(dataset, [e.reading for e in extensions.values()], "Extending vocabularies")
         return type(self)(self._features | {name: e.finish() for name, e in extensions.items()})
 
     @classmethod
@@ -75,7 +114,22 @@ class Features(Mapping[str, Any]):
         filesystem: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Features:
-        """Read what `save` wrote. The file is plain data, and no code in it is ever run."""
+        """Read what `save` wrote. The file is plain data, and no code in it is ever run.
+
+        Args:
+            path: A local path or a URL.
+            filesystem: A pyarrow or fsspec file system to read it through.
+            storage_options: Settings for the URL's store, as for `scan_parquet`.
+
+        Raises:
+            StateError: The file is damaged, or is from a newer version.
+
+        Examples:
+            >>> frame = pl.DataFrame({"x": [1, 5]})
+            >>> tl.features.Features.fit(frame, f=tl.features.Standardize("x")).save("scale.json")
+            >>> tl.features.Features.load("scale.json")["f"].means
+            {'x': 3.0}
+        """
         return cls(saved.read(*saved.locate(path, filesystem, storage_options)))
 
     def save(
@@ -85,11 +139,59 @@ class Features(Mapping[str, Any]):
         filesystem: Any = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """Write versioned JSON to a file or URL. A reader never sees a part of it."""
+        """Write the features as versioned JSON, with integers exact. No reader sees a part of it.
+
+        Args:
+            path: A local path or a URL.
+            filesystem: A pyarrow or fsspec file system to write it through.
+            storage_options: Settings for the URL's store, as for `scan_parquet`.
+
+        Examples:
+            >>> frame = pl.DataFrame({"x": [1, 5]})
+            >>> tl.features.Features.fit(frame, f=tl.features.Standardize("x")).save("scale.json")
+        """
         saved.write(self._features, *saved.locate(path, filesystem, storage_options))
 
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Features:
+        """Make the features again from their `state_dict`.
+
+        Args:
+            state: What `state_dict` returned. It is neither changed nor kept.
+
+        Raises:
+            StateError: The state is damaged, or is from a newer version.
+
+        Examples:
+            >>> frame = pl.DataFrame({"x": [1, 5]})
+            >>> state = tl.features.Features.fit(frame, f=tl.features.Standardize("x")).state_dict()
+            >>> tl.features.Features.from_state_dict(state)["f"].means
+            {'x': 3.0}
+        """
+        return cls(saved.from_state(state, "this state"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what `save` writes as plain data, to keep in a model's checkpoint.
+
+        It survives JSON, and `torch.load` with `weights_only=True`.
+
+        Examples:
+            >>> frame = pl.DataFrame({"x": [1, 5]})
+            >>> features = tl.features.Features.fit(frame, f=tl.features.Standardize("x"))
+            >>> torch.save({"features": features.state_dict()}, "checkpoint.pt")
+        """
+        return saved.to_state(self._features)
+
     def exprs(self) -> list[pl.Expr]:
-        """The expressions of every feature, for `with_columns`."""
+        """Return the expressions of every feature, for `select`, `with_columns` or `transform=`.
+
+        Examples:
+            >>> from tabload.features import Features, Labels, Standardize
+            >>> frame = pl.DataFrame({"x": [1, 5], "y": ["no", "yes"]})
+            >>> features = Features.fit(frame, x=Standardize("x"), y=Labels("y"))
+            >>> frame.select(features.exprs()).rows()
+            [(-1.0, 0), (1.0, 1)]
+        """
         names = Counter(name for feature in self._features.values() for name in feature.columns)
         if twice := sorted(name for name, count in names.items() if count > 1):
             raise SchemaError(
@@ -146,9 +248,10 @@ class _Fit:
 
 def _check_table(data: object) -> None:
     if not isinstance(data, TableDataset | pl.DataFrame):
+        call = how_to_open(data) or "tl.from_pandas, tl.from_arrow or tl.from_dict"
         raise TypeError(
-            f"features learn from a TableDataset or a polars DataFrame, not a "
-            f"{type(data).__name__}. Wrap it with tl.from_polars or tl.from_arrow."
+            f"features learn from a TableDataset or a polars DataFrame, not {describe(data)}. "
+            f"Make a dataset of it with {call}."
         )
 
 

@@ -83,6 +83,7 @@ def from_text(text: str) -> pl.DataType:
         return ast.literal_eval(node)
 
     try:
-        return pl.Schema({"": build(ast.parse(text, mode="eval").body)})[""]
+        found = build(ast.parse(text, mode="eval").body)
+        return pl.Schema({"": found() if isinstance(found, type) else found})[""]
     except (AttributeError, SyntaxError, TypeError, ValueError, pl.exceptions.PolarsError):
         return pl.Object()

@@ -28,6 +28,13 @@ def elements(values: pl.Series) -> pl.Series:
     return values
 
 
+def holds_null(values: pl.Series) -> bool:
+    """Whether any value, list or item is null."""
+    while not values.has_nulls() and isinstance(values.dtype, pl.List | pl.Array):
+        values = _explode(values)
+    return values.has_nulls()
+
+
 def map_elements(
     source: pl.Expr,
     dtype: pl.DataType,
@@ -43,10 +50,10 @@ def map_elements(
 
 def replace_elements(function: Flat, values: pl.Series, *, fill_arrays: bool = False) -> pl.Series:
     """Null lists stay null. With `fill_arrays`, a null array counts as an array of nulls."""
-    if not isinstance(values.dtype, pl.List | pl.Array):
-        return function(values)
     # Unnamed, since a Series looks itself up by name, and that may read as a pattern.
     name, dtype, values = values.name, values.dtype, values.alias("")
+    if not isinstance(dtype, pl.List | pl.Array):
+        return function(values).alias(name)
     if isinstance(dtype, pl.Array):
         lists = values.arr.to_list()
         if fill_arrays and lists.has_nulls():

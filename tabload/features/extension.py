@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
@@ -12,8 +11,8 @@ from tabload.errors import SchemaError, StateError
 from tabload.features.categorical import Vocabulary
 from tabload.features.codes import Lookup, key_type
 from tabload.features.elements import with_elements
-from tabload.features.encoder import Encoder, Json
-from tabload.features.feature import parse
+from tabload.features.encoder import Encoder
+from tabload.features.feature import Inputs, parse
 from tabload.features.fitted import Fitted
 from tabload.features.learning import Reading, unsuitable
 
@@ -26,24 +25,23 @@ class Extension:
         name: str,
         feature: Vocabulary,
         data: TableDataset | pl.DataFrame,
-        inputs: str | pl.Expr | Sequence[str | pl.Expr] | None,
+        inputs: Inputs | None,
     ) -> None:
         self._feature, training = feature, feature._fitted().training
-        if isinstance(inputs, str):
-            inputs = [inputs]
         if inputs is not None:
-            sources = parse(inputs if isinstance(inputs, Sequence) else [inputs])
+            sources = parse([inputs])
         elif feature._inputs is not None:
             sources = feature._inputs
         else:
             raise StateError(
-                f"{name!r} was fitted on expressions for {training.computed}, and a saved file "
-                "holds no code. Pass the same inputs again: "
+                f"{name!r} was fitted on expressions for {training.computed}, and saved features "
+                "hold no code. Pass the same inputs again: "
                 f".extend(dataset, inputs={{{name!r}: [...]}})."
             )
         # Read the table as applying the feature would, with the same casts and warnings, so that
         # the values which are counted are those which will be looked up.
-        keys: dict[str, Encoder] = {n: _Keys(lookup) for n, lookup in feature._lookups().items()}
+        lookups = feature._encoders(Lookup)
+        keys: dict[str, Encoder] = {column: _Keys(lookup) for column, lookup in lookups.items()}
         exprs = Fitted(keys, training, feature._shared).exprs(sources)
         try:
             if isinstance(data, pl.DataFrame):
@@ -75,6 +73,3 @@ class _Keys(Encoder):
     def expr(self, source: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         self.lookup.check(name := source.meta.output_name(), dtype)
         return source.cast(with_elements(dtype, key_type(name, dtype)))
-
-    def state(self) -> Json:
-        return {}

@@ -11,7 +11,13 @@ import polars as pl
 import polars.selectors as cs
 
 from tabload.errors import SchemaError
-from tabload.features.casts import Callback, Typed, cast_and_encode, compute_and_encode
+from tabload.features.casts import (
+    Callback,
+    Typed,
+    cast_and_encode,
+    compute_and_encode,
+    compute_and_encode_once,
+)
 from tabload.features.dtypes import family, innermost
 from tabload.features.encoder import Encoder
 from tabload.features.expressions import (
@@ -82,7 +88,8 @@ class Fitted:
         if not same or given.digest == PLAIN or not given.reads:
             return pipe_one(expr, encode)
         types = [training.table[n] for n in fitted.reads]
-        compute = Callback(compute_and_encode, expr, types, encode)
+        how = compute_and_encode_once if self.encoders[like].refuses_values else compute_and_encode
+        compute = Callback(how, expr, types, encode)
         return pipe_with_dtype([column(n) for n in given.reads], compute).alias(name)
 
     def _expand_as_in_training(self, source: pl.Expr) -> dict[str, pl.Expr] | None:

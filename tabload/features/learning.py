@@ -17,6 +17,7 @@ from tabload.io.threads import parallel_map
 from tabload.machine import rank_cores
 from tabload.plan.expressions import missing_column
 from tabload.plan.scanner import map_in_order
+from tabload.progress import progress
 
 
 class Reading(NamedTuple):
@@ -33,7 +34,8 @@ class Reading(NamedTuple):
         return {name: done[learner] for name, learner in self.learners.items()}
 
 
-def learn(data: TableDataset | pl.DataFrame, readings: Sequence[Reading]) -> None:
+def learn(data: TableDataset | pl.DataFrame, readings: Sequence[Reading], activity: str) -> None:
+    """`activity` labels the progress bar."""
     # Features may read the same column, so each one's columns get its number as a prefix.
     wanted = [e.name.prefix(f"{i}:") for i, reading in enumerate(readings) for e in reading.exprs]
     if not wanted:
@@ -44,15 +46,18 @@ def learn(data: TableDataset | pl.DataFrame, readings: Sequence[Reading]) -> Non
     learners = [readings[int(n)].learners[name] for n, name in (c.split(":", 1) for c in columns)]
     turns = itertools.count()
 
-    def scan(frame: pl.DataFrame) -> list[tuple[Learner, Any]]:
+    def scan(frame: pl.DataFrame) -> tuple[int, list[tuple[Learner, Any]]]:
         # Threads begin at different columns, so that they seldom want the same learner.
         work = deque(zip(learners, frame.get_columns(), strict=True))
         work.rotate(int(next(turns) * 0.618 * len(work)))
-        return [(learner, learner.scan(values)) for learner, values in work]
+        return frame.height, [(learner, learner.scan(values)) for learner, values in work]
 
-    for scanned in map_in_order(table, columns, scan):
-        for learner, result in scanned:
-            learner.update(result)
+    # The scan needs the table's offsets anyway, so its length costs nothing more.
+    with progress(activity, len(table), " rows") as advance:
+        for rows, scanned in map_in_order(table, columns, scan):
+            for learner, result in scanned:
+                learner.update(result)
+            advance(rows)
 
 
 def unsuitable(name: str, error: Exception, schema: pl.Schema) -> SchemaError:

@@ -1,4 +1,4 @@
-"""Fitted features as versioned JSON, which holds numbers and names but never code."""
+"""Fitted features as versioned plain data, which holds numbers and names but never code."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from tabload.errors import StateError
 from tabload.features.categorical import HashBuckets, Vocabulary
 from tabload.features.encoder import Json
 from tabload.features.feature import Feature
+from tabload.features.labels import Labels
+from tabload.features.normal import QuantileNormal
 from tabload.features.numeric import QuantileBuckets, Standardize
 from tabload.features.training import TrainingInputs
 from tabload.io.storage import Storage
@@ -21,13 +23,16 @@ from tabload.io.urls import Resolver
 from tabload.plan.expressions import column
 
 _FORMAT = "tabload.features"
-_VERSION = 1
+_VERSION = 1  # a new kind keeps it, since a reader refuses the kinds that it does not know
 _KINDS: dict[str, Any] = {
     "standardize": Standardize,
     "quantile_buckets": QuantileBuckets,
     "vocabulary": Vocabulary,
     "hash_buckets": HashBuckets,
+    "labels": Labels,
+    "quantile_normal": QuantileNormal,
 }
+_REMEDY = "Fit the features and save them again."
 
 
 def locate(
@@ -41,32 +46,45 @@ def locate(
 
 
 def write(features: Mapping[str, Feature], storage: Storage, path: str) -> None:
-    described = {name: _describe(feature) for name, feature in features.items()}
-    text = json.dumps({"format": _FORMAT, "version": _VERSION, "features": described})
-    storage.write(path, f"{text}\n".encode("ascii"))
+    storage.write(path, f"{json.dumps(to_state(features))}\n".encode("ascii"))
 
 
 def read(storage: Storage, path: str) -> dict[str, Feature]:
     content, path = storage.read(path), storage.show(path)
-    remedy = "Fit the features and save them again."
     try:
-        document = json.loads(content)
+        state = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise StateError(f"{path} is not valid JSON ({error}). {remedy}") from error
-    if not isinstance(document, dict) or document.get("format") != _FORMAT:
-        raise StateError(f"{path} was not written by Features.save. {remedy}")
-    if document.get("version") != _VERSION:
+        raise StateError(f"{path} is not valid JSON ({error}). {_REMEDY}") from error
+    return from_state(state, path)
+
+
+def to_state(features: Mapping[str, Feature]) -> Json:
+    """Only what JSON has, and nothing that the features hold too."""
+    described = {str(name): _describe(feature) for name, feature in features.items()}
+    return {"format": _FORMAT, "version": _VERSION, "features": described}
+
+
+def from_state(state: object, source: str) -> dict[str, Feature]:
+    """`source` is what errors call the state."""
+    if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise StateError(
-            f"{path} has format version {document.get('version')!r}, and this tabload reads "
+            f"{source} was not written by Features.save or Features.state_dict. Pass just what "
+            "one of them gave, and not a whole checkpoint."
+        )
+    if state.get("version") != _VERSION:
+        raise StateError(
+            f"{source} has format version {state.get('version')!r}, and this tabload reads "
             f"version {_VERSION}. Upgrade tabload."
         )
-    features, where = {}, "its list of features"
+    features, where, remedy = {}, "its list of features", _REMEDY
     try:
-        for name, described in document["features"].items():
+        for name, described in state["features"].items():
             where = f"feature {name!r}"
+            if described["kind"] not in _KINDS:
+                remedy = "If a newer tabload wrote that kind of feature, upgrade."
             features[name] = _restore(described)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        raise StateError(f"{path} is damaged in {where} ({error!r}). {remedy}") from error
+        raise StateError(f"{source} is damaged in {where} ({error!r}). {remedy}") from error
     return features
 
 
@@ -76,7 +94,7 @@ def _describe(feature: Feature) -> Json:
         "kind": next(name for name, kind in _KINDS.items() if isinstance(feature, kind)),
         "options": feature._options(),
         "columns": names,
-        "computed": fitted.training.computed,
+        "computed": list(fitted.training.computed),
         # Readers from before this key ignore it, so the version is the same.
         "fitted_on": fitted.training.state(),
         "states": [feature._state(name) for name in (names[:1] if feature._shared else names)],
@@ -84,7 +102,8 @@ def _describe(feature: Feature) -> Json:
 
 
 def _restore(described: Json) -> Feature:
-    names, computed, options = described["columns"], described["computed"], described["options"]
+    names, computed = described["columns"], list(described["computed"])
+    options = dict(described["options"])
     if not isinstance(names, list) or len(set(names)) < len(names) or set(computed) - set(names):
         raise ValueError("columns must be distinct names")
     if "dtype" in options:

@@ -12,7 +12,7 @@ from tabload.features import dtypes
 from tabload.features.expressions import PLAIN, Formula, formula_of, needs_schema, steps_in
 
 #: Each input of a feature, with an expression for each of its outputs, by name.
-Inputs = list[tuple[pl.Expr, dict[str, pl.Expr]]]
+Expanded = list[tuple[pl.Expr, dict[str, pl.Expr]]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TrainingInputs:
 
     @classmethod
     def of(
-        cls, inputs: Inputs, table: pl.Schema, types: Mapping[str, pl.DataType]
+        cls, inputs: Expanded, table: pl.Schema, types: Mapping[str, pl.DataType]
     ) -> TrainingInputs:
         computed, formulas, matches = list[str](), dict[str, Formula](), []
         for source, outputs in inputs:
@@ -68,11 +68,12 @@ class TrainingInputs:
             return None
         return {
             "inputs": [
-                f._asdict() | {"type": str(self.types[n])} for n, f in self.formulas.items()
+                f._asdict() | {"reads": list(f.reads), "type": str(self.types[name])}
+                for name, f in self.formulas.items()
             ],
             # Pairs, since their order counts and a tool may sort the keys of an object.
             "table": [[name, str(dtype)] for name, dtype in self.table.items()],
-            "matches": self.matches,
+            "matches": [list(names) for names in self.matches],
             "polars": self.polars,
         }
 

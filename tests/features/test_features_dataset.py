@@ -1,4 +1,8 @@
 import gc
+import io
+import itertools
+import re
+import sys
 import weakref
 
 import numpy as np
@@ -48,6 +52,20 @@ def test_a_dataset_is_read_once_and_fits_as_its_frame_does(frame, tmp_path):
     fit(frame).save(tmp_path / "b.json")
     assert len(frame) <= sum(sizes) < 2 * len(frame)
     assert (tmp_path / "a.json").read_text() == (tmp_path / "b.json").read_text()
+
+
+def test_a_long_fit_and_a_long_extend_show_their_progress(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    # Each look at the clock finds it later, so the work seems long.
+    monkeypatch.setattr("tqdm.std.time", itertools.count(0, 10).__next__)
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    table = tl.from_polars(pl.DataFrame({"a": range(500)})).filter(pl.col("a") >= 200)
+    Features.fit(table, f=Vocabulary("a")).extend(table)
+    for activity in ("Fitting features", "Extending vocabularies"):
+        assert re.search(f"{activity}: 100%.* 300/300", terminal.getvalue())
 
 
 def test_expressions_serve_in_stacks_caches_and_transforms(frame, tmp_path):

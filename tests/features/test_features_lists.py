@@ -8,7 +8,7 @@ from plain import without_nan
 
 import tabload as tl
 from tabload.errors import SchemaError
-from tabload.features import Features, QuantileBuckets, Standardize
+from tabload.features import Features, QuantileBuckets, QuantileNormal, Standardize
 
 ITEMS = st.none() | st.integers(-9, 9)
 PAIRS = st.none() | st.lists(ITEMS, min_size=2, max_size=2)
@@ -20,7 +20,13 @@ SHAPES = [
     (pl.List(pl.Array(pl.Int64, 2)), st.none() | st.lists(PAIRS, max_size=2)),
     (pl.List(pl.List(pl.Decimal(9, 2))), st.none() | st.lists(LISTS, max_size=2)),
 ]
-FEATURES = [Standardize("x"), Standardize("x", fill=7), QuantileBuckets("x", buckets=3)]
+FEATURES = [
+    Standardize("x"),
+    Standardize("x", fill=7),
+    QuantileBuckets("x", buckets=3),
+    QuantileNormal("x", fill=7),
+]
+pytestmark = pytest.mark.filterwarnings("ignore:.*only one bucket")
 
 
 def fit(frame, feature):
@@ -46,7 +52,7 @@ def test_lists_are_fitted_and_encoded_as_their_items(dtype, rows, data):
     frame = pl.concat(parts, rechunk=False).to_frame()
     flat = pl.DataFrame({"x": pl.Series([None, *items], dtype=pl.Float64)})
     for feature in FEATURES:
-        codes = flat.select(fit(flat, feature).exprs())["x"]
+        codes = flat.select(fit(flat[1:], feature).exprs())["x"]
         code = dict(zip(map(str, [None, *items]), codes, strict=True))
         fills = feature is not FEATURES[0]
         expected = mapped(lambda item, code=code: code[str(item)], lists, pl.List(dtype), fills)

@@ -44,6 +44,12 @@ def test_standardize_leaves_out_what_is_not_finite():
     assert filled.to_dict(as_series=False) == {"a": [-1, 1, 0, 0, 0], "none": [0] * 5}
 
 
+def test_a_column_whose_name_reads_as_a_pattern_is_filled():
+    frame = pl.DataFrame({"^x$": [1.0, None, 3.0]})
+    got = frame.select(fit(frame, Standardize("^x$", fill=0)).exprs())
+    assert got.to_dict(as_series=False) == {"^x$": [-1, 0, 1]}
+
+
 @pytest.mark.parametrize(("rows", "buckets"), [(10, 3), (1000, 10), (1003, 7), (1 << 19, 16)])
 def test_quantile_buckets_agree_with_scikit_learn(rows, buckets):
     rng = np.random.default_rng(rows)
@@ -66,7 +72,8 @@ def test_quantile_buckets_of_awkward_columns():
             "none": None,
         }
     )
-    feature = fit(frame, QuantileBuckets(pl.all(), buckets=4))
+    with pytest.warns(UserWarning, match="'(constant|none)' has only one bucket"):
+        feature = fit(frame, QuantileBuckets(pl.all(), buckets=4))
     assert frame.select(feature.exprs()).to_dict(as_series=False) == {
         "gaps": [0, 2, 3, 3, 2, 0],
         "flag": [0, 0, 0, 0, 1, 1],
@@ -74,6 +81,15 @@ def test_quantile_buckets_of_awkward_columns():
         "none": [1] * 6,
     }
     assert feature.cardinalities == {"gaps": 4, "flag": 3, "constant": 2, "none": 2}
+
+
+def test_a_column_that_collapses_to_one_bucket_warns_with_remedies_that_work():
+    frame = pl.DataFrame({"gain": [0] * 18 + [5, 900], "age": range(20)})
+    with pytest.warns(UserWarning, match="in 'f', column 'gain' has only one bucket") as caught:
+        fit(frame, QuantileBuckets("age", "gain", buckets=4))
+    assert [warning.filename for warning in caught] == [__file__]
+    assert fit(frame, QuantileBuckets("gain", buckets=20)).edges["gain"]
+    assert fit(frame, QuantileBuckets(pl.col("gain").replace(0, None), buckets=4)).edges["gain"]
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -101,7 +117,7 @@ def test_a_lone_row_is_standardised_to_the_same_bits(dtype):
 
 
 def test_unsuitable_columns_are_named():
-    frame = pl.DataFrame({"a": [1.0], "text": ["x"], "huge": [1e300]})
+    frame = pl.DataFrame({"a": [1.0, 2.0], "text": "x"})
     with pytest.raises(SchemaError, match=r"'text' \(String\)"):
         fit(frame, Standardize("text"))
     with pytest.raises(SchemaError, match=r"'text' \(String\)"):

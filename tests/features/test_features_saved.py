@@ -5,16 +5,27 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import polars as pl
 import polars.selectors as cs
 import pytest
+import torch
 
 import tabload as tl
 from tabload.cache.fingerprint.walker import fingerprint
 from tabload.errors import SchemaError, StateError
-from tabload.features import Features, HashBuckets, QuantileBuckets, Standardize, Vocabulary
+from tabload.features import (
+    Features,
+    HashBuckets,
+    Labels,
+    QuantileBuckets,
+    QuantileNormal,
+    Standardize,
+    Vocabulary,
+)
 
 V1 = Path(__file__).parents[1] / "fixtures" / "features-v1" / "features.json"
+KINDS = V1.parents[1] / "features-v1-labels-normal" / "features.json"
 TRAIN = pl.DataFrame(
     {
         "x": [1.0, 5.0, 1.0, 5.0],
@@ -62,6 +73,68 @@ def test_version_1_is_read_and_written_as_ever(tmp_path):
     assert again.to_dict(as_series=False) == EXPECTED
 
 
+def newer_kinds():
+    return Features.fit(TRAIN, y=Labels("*"), x=QuantileNormal("y", fill=0))
+
+
+def test_labels_and_quantiles_are_read_and_written_as_ever():
+    request = pl.DataFrame({"*": ["é", "a"], "y": [25, None]})
+    assert request.select(Features.load(KINDS).exprs()).rows() == [(2, pytest.approx(0)), (0, 0)]
+    states = newer_kinds().state_dict(), json.loads(KINDS.read_text())
+    for described in (feature for state in states for feature in state["features"].values()):
+        del described["fitted_on"]
+    assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("make", [fitted, newer_kinds])
+def test_a_state_dict_is_plain_data_that_survives_a_checkpoint(make, tmp_path):
+    features = make()
+    state = features.state_dict()
+    features.save(tmp_path / "f.json")
+    torch.save(state, tmp_path / "f.pt")
+    loaded = torch.load(tmp_path / "f.pt", weights_only=True)
+    restored = Features.from_state_dict(loaded)
+    assert state == loaded == restored.state_dict() == json.loads((tmp_path / "f.json").read_text())
+    assert TRAIN.select(restored.exprs()).equals(TRAIN.select(features.exprs()))
+    assert fingerprint(restored.exprs()) == fingerprint(features.exprs())
+
+
+def test_a_state_dict_shares_nothing_with_its_features():
+    def empty(node):
+        if isinstance(node, dict | list):
+            for child in node.values() if isinstance(node, dict) else node:
+                empty(child)
+            node.clear()
+
+    features = Features.fit(TRAIN, f=Standardize(cs.float() * 2))
+    before = json.dumps(state := features.state_dict())
+    restored = Features.from_state_dict(state)
+    empty(state)
+    assert json.dumps(features.state_dict()) == json.dumps(restored.state_dict()) == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format"', '"model"', "not a whole checkpoint"),
+        ('["a", "b"', '["b", "a"', "damaged in feature 'y'"),
+        ("[10.0,", "[99.0,", "damaged in feature 'x'"),
+        ('"labels"', '"later"', "If a newer tabload"),
+    ],
+)
+def test_a_bad_state_is_refused(old, new, message):
+    with pytest.raises(StateError, match=message):
+        Features.from_state_dict(json.loads(KINDS.read_text().replace(old, new)))
+
+
+@pytest.mark.parametrize("listed", [list, tuple, iter, pd.Index, lambda n: dict.fromkeys(n).keys()])
+def test_inputs_may_be_listed(listed):
+    features = Features.fit(TRAIN, f=Standardize(listed(["y", "x"]), [cs.by_name("id")]))
+    assert features["f"].columns == ["y", "x", "id"]
+    assert TRAIN.select(features["f"].exprs(listed(["x"]))).columns == ["x"]
+    assert features["f"].exprs([]) == []
+
+
 def test_expressions_are_row_wise_and_pickle():
     exprs = pickle.loads(pickle.dumps(fitted().exprs()))
     assert all(expr.meta.is_row_separable(schema=TRAIN.schema) for expr in exprs)
@@ -81,7 +154,8 @@ def test_keys_follow_what_was_learned(lenient, tmp_path):
     TRAIN.select(features.exprs())
     features.save(tmp_path / "f.json")
     assert before == keys(features) == keys(Features.load(tmp_path / "f.json"))
-    changed = [a != b for a, b in zip(before, keys(fitted(TRAIN[:1])), strict=True)]
+    with pytest.warns(UserWarning, match="one bucket"):
+        changed = [a != b for a, b in zip(before, keys(fitted(TRAIN[:1])), strict=True)]
     assert changed == [True, True, True, True, False]
 
 
@@ -138,7 +212,8 @@ def test_a_selector_keeps_to_the_columns_that_it_matched():
 
 
 def test_an_empty_table_fits_and_saves(tmp_path):
-    fitted(TRAIN.clear()).save(tmp_path / "f.json")
+    with pytest.warns(UserWarning, match="one bucket"):
+        fitted(TRAIN.clear()).save(tmp_path / "f.json")
     got = TRAIN.select(Features.load(tmp_path / "f.json").exprs())
     assert got.row(0) == (1.0, 0, 2, [2], 2, EXPECTED["user"][0])
 
@@ -190,7 +265,12 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     ("mistake", "error", "message"),
     [
         (lambda: Standardize(), TypeError, "needs a column"),
-        (lambda: Standardize(["x"]), TypeError, "Unpack"),
+        (lambda: Standardize([]), TypeError, "needs a column"),
+        (lambda: Standardize({"x", "y"}), TypeError, "no order"),
+        (lambda: Standardize("x", 0), TypeError, "by keyword"),
+        (lambda: Labels(TRAIN["user"]), TypeError, "not a polars Series"),
+        (lambda: Features.fit(pd.DataFrame()), TypeError, "tl.from_pandas"),
+        (lambda: fitted().extend(pd.DataFrame()), TypeError, "tl.from_pandas"),
         (lambda: Standardize("x").exprs(), StateError, "not fitted"),
         (lambda: QuantileBuckets("x", buckets=1), ValueError, "at least 2"),
         (lambda: Vocabulary("x", min_count=0.5), TypeError, "integer"),
