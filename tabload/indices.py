@@ -26,16 +26,15 @@ def integer_rows(indices: Any) -> Rows:
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(
             "rows are chosen by a slice, or a 1-D range, list, array or tensor of integers, not "
-            f"by {type(indices).__name__} ({array.ndim}-D, {array.dtype}). For one row, pass [i]."
+            f"by {type(indices).__name__} ({array.ndim}-D, {array.dtype})."
+            + (" To keep the rows where a mask is true, use filter." if array.dtype == bool else "")
         )
     return np.ascontiguousarray(array, np.int64)
 
 
 def checked_rows(indices: Any, length: int) -> Rows:
-    """Like `integer_rows`, and slices too. Nothing counts from the end."""
+    """Like `integer_rows`, and slices too, by Python's rules. Only they count from the end."""
     if isinstance(indices, slice):
-        if any(end is not None and not 0 <= end <= length for end in (indices.start, indices.stop)):
-            raise IndexError(f"{indices} is out of range for a dataset of {length:,} rows")
         indices = range(*indices.indices(length))
     rows = integer_rows(indices)
     if len(rows) and rows.view(np.uint64).max() >= length:
@@ -56,3 +55,10 @@ def positive(value: Any, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
     return int(value)
+
+
+def is_integer(value: Any) -> bool:
+    """Python's or NumPy's, or a tensor or array of one with no dimensions. Not a bool."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return isinstance(value, int) and not isinstance(value, bool)

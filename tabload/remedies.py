@@ -33,8 +33,12 @@ def how_to_open(thing: object) -> str | None:
 
 def describe(thing: object) -> str:
     """Its type, with the library where two have the same name: "a pandas DataFrame"."""
-    cls = type(thing)
-    return cls.__name__ if _library(cls) == "builtins" else f"a {_library(cls)} {cls.__name__}"
+    name = type(thing).__name__
+    return name if library(thing) == "builtins" else f"a {library(thing)} {name}"
+
+
+def library(thing: object) -> str:
+    return _library(type(thing))
 
 
 def _library(cls: type) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ import torch
 
 from tabload.batch.moving import move
 from tabload.batch.picking import count_rows, pick_rows
+from tabload.batch.summary import summary
+from tabload.internals.cpython import calling_frame, is_unpacking
 from tabload.internals.torch import pytree
 
 _ROW_KEYS = (torch.Tensor, slice, list, range, np.ndarray, pa.Array, pa.ChunkedArray, pl.Series)
@@ -21,14 +25,33 @@ class Batch(OrderedDict[str, Any]):
     """Columns by name: tensors, `Ragged` lists, nested dicts and Arrow arrays, row for row.
 
     `batch[name]` is a column. A slice, a mask or indices give a `Batch` of those rows.
-    It holds nothing but its items, so `Batch(mapping)` restores one whole.
+    It holds nothing but its items, so `Batch(mapping)` restores one whole. It is a torch pytree.
+
+    Examples:
+        >>> batch = tl.from_dict({"x": np.zeros((3, 2)), "y": [1, 0, 1]})[:]
+        >>> batch[batch["y"] == 1]
+        Batch of 2 rows
+          x  float64 [2, 2]
+          y  int64 [2]
     """
 
     # FSDP's cast keeps the type of an OrderedDict, but of no other dict. That is the only reason
-    # for the base class, so a batch still compares and prints as a dict.
+    # for the base class, so a batch still compares as a dict.
     __eq__ = dict.__eq__
     __ne__ = dict.__ne__
-    __repr__ = dict.__repr__
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+    def __iter__(self) -> Iterator[str]:
+        if not torch.compiler.is_compiling() and is_unpacking(calling_frame()):
+            names = ", ".join(map(repr, super().__iter__()))
+            warnings.warn(
+                "a Batch is a dict, so unpacking it gives its columns' names. For `for x, y in "
+                f"loader`, pass the loader transform=operator.itemgetter({names}).",
+                stacklevel=2,
+            )
+        return super().__iter__()
 
     # `__missing__` alone would cost names nothing, but it never sees lists, arrays or slices.
     def __getitem__(self, key: Any) -> Any:
@@ -47,17 +70,37 @@ class Batch(OrderedDict[str, Any]):
 
     @property
     def num_rows(self) -> int:
+        """How many rows it has. `len(batch)` counts columns, as for any dict.
+
+        Examples:
+            >>> batch = tl.from_dict({"a": [3, 1, 2]})[:]
+            >>> batch.num_rows
+            3
+        """
         return count_rows(self) or 0
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> Batch:
-        """The batch on `device`. Arrow columns stay on the host.
+        """The batch on another device. Arrow columns stay on the host.
 
-        By default, copies to a CUDA GPU start together and the host waits once at most. Other
-        copies block. A `non_blocking` of True or False is passed to each `Tensor.to`.
+        Args:
+            device: as for `Tensor.to`.
+            non_blocking: True or False is passed to each `Tensor.to`. By default, copies to a CUDA
+                GPU start together and the host waits once at most, while other copies block.
+
+        Examples:
+            >>> batch = tl.from_dict({"a": [3, 1, 2]})[:]
+            >>> batch.to("meta")["a"].device.type
+            'meta'
         """
         return move(self, device, non_blocking)
 
     def pin_memory(self) -> Batch:
+        """A copy in pinned memory, which needs a GPU. torch's own DataLoader calls it.
+
+        Examples:
+            >>> batch = tl.from_dict({"a": [3, 1, 2]})[:]
+            >>> batch = batch.pin_memory() if torch.cuda.is_available() else batch
+        """
         pinned: Batch = pytree.tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self)
         return pinned
 
@@ -65,6 +108,13 @@ class Batch(OrderedDict[str, Any]):
         return Batch, (dict(self),)  # the one form that `torch.load` takes with `weights_only`
 
     def copy(self) -> Batch:
+        """A new `Batch` with the same columns, which are not copied.
+
+        Examples:
+            >>> batch = tl.from_dict({"a": [3, 1, 2]})[:]
+            >>> batch.copy()["a"] is batch["a"]
+            True
+        """
         return Batch(self)
 
 

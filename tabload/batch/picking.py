@@ -33,6 +33,13 @@ def pick_rows(columns: Mapping[str, Any], key: Any) -> dict[str, Any]:
     return {name: picker.pick(column, str(name)) for name, column in columns.items()}
 
 
+def only_row(column: Any) -> Any:
+    """A batch of one row, or one of its columns, without the batch's dimension."""
+    if isinstance(column, Mapping):
+        return {name: only_row(child) for name, child in column.items()}
+    return column[0].as_py() if isinstance(column, pa.Array) else column[0]
+
+
 class _Picker:
     """Checks the key once, and copies its rows once to each device that has a column."""
 

@@ -5,26 +5,30 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from tabload.batch.choice import Choice, choose, out_of_range
 from tabload.batch.moving import move
-from tabload.indices import positive
+from tabload.indices import is_integer, positive
 from tabload.internals.torch import pytree
 
 
 # FSDP and Lightning enter a dataclass, so they cast floating-point values like any other column.
 @dataclass(init=False, repr=False, eq=False, match_args=False)
 class Ragged:
-    """B lists, held as one tensor of items and the B + 1 offsets (int64, from 0) that divide it.
+    """B lists of any lengths. A list column arrives as one. It is a torch pytree.
 
-    `values` has shape `[n]`, or `[n, ...]` if the items are vectors or larger.
+    `ragged[i]` is one list's tensor. A slice, a mask or indices give a `Ragged` of those lists.
     It feeds an `EmbeddingBag` as `bag(ragged.values, ragged.starts)`.
 
-    >>> lists = Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
-    >>> lists.to_padded(2, side="left").tolist()
-    [[7, 8], [0, 0], [0, 9]]
+    Args:
+        values: the items of all the lists, end to end: `[n]`, or `[n, ...]` for larger items.
+        offsets: the B + 1 places that divide them, as int64, from 0.
+
+    Examples:
+        >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+        >>> len(lists), lists[0]
+        (3, tensor([7, 8]))
     """
 
     __slots__ = ("offsets", "values")
@@ -49,11 +53,9 @@ class Ragged:
 
         An integer, and a slice without a step, give views of `values`. The others copy.
         """
-        if isinstance(key, torch.Tensor | np.ndarray | np.generic) and key.ndim == 0:
-            key = key.item()
-        if not isinstance(key, int) or isinstance(key, bool):
+        if not is_integer(key):
             return self._take(choose(key, len(self)))
-        if not -len(self) <= key < len(self):
+        if not -len(self) <= (key := int(key)) < len(self):
             raise out_of_range(key, len(self))
         row = key % len(self)
         start, stop = self.offsets[row : row + 2].tolist()
@@ -67,14 +69,34 @@ class Ragged:
 
     @property
     def starts(self) -> torch.Tensor:
-        """Where each list begins in `values`."""
+        """Where each list begins in `values`.
+
+        Examples:
+            >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+            >>> lists.starts
+            tensor([0, 2, 2])
+        """
         return self.offsets[:-1]
 
     @property
     def lengths(self) -> torch.Tensor:
+        """How many items each list has.
+
+        Examples:
+            >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+            >>> lists.lengths
+            tensor([2, 0, 1])
+        """
         return self.offsets.diff()
 
     def tolist(self) -> list[list[Any]]:
+        """The lists as Python lists.
+
+        Examples:
+            >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+            >>> lists.tolist()
+            [[7, 8], [], [9]]
+        """
         items, offsets = self.values.tolist(), self.offsets.tolist()
         return list(map(items.__getitem__, map(slice, offsets, offsets[1:])))
 
@@ -87,10 +109,19 @@ class Ragged:
         value: float = 0,
         multiple_of: int = 1,
     ) -> torch.Tensor:
-        """A `[B, length, ...]` tensor; by default as wide as the longest list.
+        """The lists as one `[B, length, ...]` tensor.
 
-        Short lists are filled with `value` on `side`. Long ones keep their first or last items.
-        `multiple_of` rounds `length` up, so that compiled code sees fewer shapes.
+        Args:
+            length: by default, that of the longest list.
+            side: where short lists are filled.
+            keep: whether long lists keep their first or last items.
+            value: what short lists are filled with.
+            multiple_of: rounds `length` up, so that compiled code sees fewer shapes.
+
+        Examples:
+            >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+            >>> lists.to_padded(2, side="left").tolist()
+            [[7, 8], [0, 0], [0, 9]]
         """
         if keep not in ("first", "last"):
             raise ValueError(f"keep must be 'first' or 'last', not {keep!r}")
@@ -114,19 +145,52 @@ class Ragged:
         side: Literal["left", "right"] = "right",
         multiple_of: int = 1,
     ) -> torch.Tensor:
-        """`[B, length]`: True where `to_padded` with the same arguments holds an item."""
+        """A `[B, length]` tensor that is True where `to_padded` holds an item.
+
+        Args:
+            length: as for `to_padded`.
+            side: as for `to_padded`.
+            multiple_of: as for `to_padded`.
+
+        Examples:
+            >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+            >>> lists.mask().tolist()
+            [[True, True], [False, False], [True, False]]
+        """
         kept, places = self._places(length, side, multiple_of)
         return (places >= 0) & (places < kept[:, None])
 
     def to_nested(self) -> torch.Tensor:
-        """A jagged nested tensor over the same memory."""
+        """A jagged nested tensor over the same memory.
+
+        Examples:
+            >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+            >>> lists.to_nested().is_nested
+            True
+        """
         return torch.nested.nested_tensor_from_jagged(self.values, self.offsets)
 
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> Ragged:
-        """The lists on `device`, moved as by `Batch.to`."""
+        """The lists on another device.
+
+        Args:
+            device: as for `Batch.to`.
+            non_blocking: as for `Batch.to`.
+
+        Examples:
+            >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+            >>> lists.to("meta").values.device.type
+            'meta'
+        """
         return Ragged(*move((self.values, self.offsets), device, non_blocking))
 
     def pin_memory(self) -> Ragged:
+        """A copy in pinned memory, which needs a GPU.
+
+        Examples:
+            >>> lists = tl.Ragged(torch.tensor([7, 8, 9]), torch.tensor([0, 2, 2, 3]))
+            >>> lists = lists.pin_memory() if torch.cuda.is_available() else lists
+        """
         return Ragged(self.values.pin_memory(), self.offsets.pin_memory())
 
     def _take(self, rows: Choice) -> Ragged:

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import opcode
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import context, forkserver, reduction, resource_tracker, util
 from types import FrameType, SimpleNamespace
 from typing import Any
 
+_UNPACK_SEQUENCE = opcode.opmap["UNPACK_SEQUENCE"]
+
 
 def calling_frame() -> FrameType:
     """The frame of the function that called the one that calls this."""
     return sys._getframe(2)
+
+
+def is_unpacking(frame: FrameType) -> bool:
+    """Whether the frame is in the middle of an assignment such as `x, y = value`."""
+    return frame.f_code.co_code[frame.f_lasti] == _UNPACK_SEQUENCE
 
 
 def finalize(owner: object, function: Callable[[], None]) -> Callable[[], Any]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from multiprocessing.context import BaseContext
 from typing import Any
 
+import polars as pl
+import pyarrow as pa
 from torch.utils.data import IterableDataset, default_collate
 
 from tabload.batch_source import BatchSource
@@ -21,11 +24,29 @@ from tabload.loader.user_state import Resumables, has_state
 from tabload.loader.views import SamplerView
 from tabload.machine import rank_bytes, rank_cores
 from tabload.ranks import Group, Shard
+from tabload.remedies import describe, how_to_open, library
 from tabload.sampling.samplers import OrderedBatchSampler
 from tabload.workers.depth import WORKER_BYTES
 from tabload.workers.process.start import choose_context
 
 _PREFETCH_SHARE = 1 / 8  # of this rank's free memory
+_NEVER_DATASETS = (str, os.PathLike, pl.LazyFrame, pa.Table, pa.RecordBatch)
+
+
+def refuse_raw_table(dataset: Any, by_row: bool, collates: bool) -> None:
+    """Refuse a frame, a table or a path, unless torch's way of indexing it may be what is meant."""
+    if isinstance(dataset, dict):
+        is_raw = bool(dataset) and all(isinstance(name, str) for name in dataset)
+    elif isinstance(dataset, pl.DataFrame):
+        is_raw = not collates
+    else:
+        is_frame = library(dataset) == "pandas" and type(dataset).__name__ == "DataFrame"
+        is_raw = is_frame or isinstance(dataset, _NEVER_DATASETS)
+    if is_raw and by_row:
+        raise TypeError(
+            f"tl.DataLoader needs a dataset, not {describe(dataset)}. Make one with "
+            f"{how_to_open(dataset)}."
+        )
 
 
 def is_iterable(dataset: Any) -> bool:

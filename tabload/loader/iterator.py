@@ -10,12 +10,14 @@ from time import perf_counter
 from typing import Any, NoReturn
 
 from tabload.device import PendingTransfer
+from tabload.errors import SchemaError
 from tabload.internals.torch import never_compiled
 from tabload.loader.config import EpochPlan
 from tabload.loader.fetch import FetchResult
 from tabload.loader.position import Progress, token_at
 from tabload.loader.state import LoaderState
 from tabload.loader.stats import Meter, timed
+from tabload.tracebacks import shorten
 from tabload.workers.prefetch import Ending, Results, Stage
 
 _NONE = object()
@@ -68,6 +70,8 @@ class EpochIterator:
             self._fail(error)
             if isinstance(error, StopIteration):  # it would end the epoch in silence
                 raise RuntimeError("the dataset or transform raised StopIteration") from error
+            if isinstance(error, SchemaError):
+                shorten(error)
             raise
         if not more:
             self._end(meter)

@@ -15,7 +15,7 @@ from tabload.indices import positive
 from tabload.integrations import datapipes, lightning, readers
 from tabload.internals.cpython import calling_frame
 from tabload.internals.torch import never_compiled
-from tabload.loader.arguments import default_workers, is_iterable, resolve
+from tabload.loader.arguments import default_workers, is_iterable, refuse_raw_table, resolve
 from tabload.loader.config import EpochPlan, LoaderConfig
 from tabload.loader.iterator import EpochIterator
 from tabload.loader.position import Progress
@@ -25,6 +25,7 @@ from tabload.loader.stats import Meter, Stats
 from tabload.loader.views import RandomView, SamplerView, SequentialView, ShardView
 from tabload.ranks import Group, group_size
 from tabload.sampling.samplers import OrderedBatchSampler, draw_seed
+from tabload.tracebacks import brief
 from tabload.workers.prefetch import Results
 
 if TYPE_CHECKING:
@@ -38,23 +39,53 @@ else:
 
 
 class DataLoader(torch.utils.data.DataLoader[_Item_co]):
-    """Takes every argument of `torch.utils.data.DataLoader`, with its meaning, and these.
+    """Yields a dataset's rows in batches. It takes every argument of torch's, with its meaning.
+
+    A table's batch is a `Batch`, which is a dict of columns. For tuples, as in `for x, y in
+    loader`, pass `transform=operator.itemgetter("x", "y")`.
 
     Args:
+        dataset: a `TableDataset`, a `mix`, any object with `__len__` and `__getbatch__`, or any
+            dataset that torch's loader takes.
+        batch_size: the rows in a batch.
         shuffle: `True` is uniform over all rows, and brings an uncached table into memory.
             `"window"` streams in bounded memory, mixing `window_rows` rows at a time.
+        sampler: as in torch.
+        batch_sampler: as in torch, or one of tabload's, which shard and resume.
         num_workers: by default, sized to the cores for a `TableDataset`, and 0 for others.
+        collate_fn: as in torch, for datasets that are read item by item.
+        pin_memory: build batches in pinned memory.
+        drop_last: leave out a last batch that is smaller than the others.
+        timeout: the most seconds to wait for a worker, or 0 for no limit.
+        worker_init_fn: as in torch.
+        multiprocessing_context: as in torch. It implies process workers.
+        generator: draws the seed, if there is no `seed`.
         prefetch_factor: fetches kept ahead for each worker. By default this is tuned while
             running, within `prefetch_bytes`.
+        persistent_workers: as in torch.
+        pin_memory_device: as in torch.
+        in_order: as in torch.
         seed: with the epoch, it decides the order. By default it is drawn from `generator`, else
             from torch's global one.
+        window_rows: the rows that `shuffle="window"` mixes at a time. By default it follows from
+            their size.
         worker_type: `"thread"`, the default for datasets with `__getbatch__`, or `"process"`.
         transform: run by the workers on every batch: polars expressions (as `with_columns`), a
             function, or a list of expressions followed by functions.
         device: where batches arrive, copied ahead from pinned memory.
+        prefetch_bytes: the most memory for batches that are fetched ahead.
         shard: `True` divides the rows among the ranks of `torch.distributed`. Under tensor or
             pipeline parallelism, pass the data-parallel process group or 1-D device mesh. Or pass
-            `(rank, world_size)`. Ranks take equal steps unless `even_steps` is false.
+            `(rank, world_size)`.
+        even_steps: whether all ranks take the same number of steps, as training needs.
+
+    Examples:
+        >>> from operator import itemgetter
+        >>> ds = tl.from_dict({"x": np.zeros((5, 2)), "y": [0, 1, 1, 0, 1]})
+        >>> for x, y in tl.DataLoader(ds, 3, shuffle=True, transform=itemgetter("x", "y")):
+        ...     print(x.shape, y.shape)
+        torch.Size([3, 2]) torch.Size([3])
+        torch.Size([2, 2]) torch.Size([2])
     """
 
     @never_compiled
@@ -101,6 +132,7 @@ class DataLoader(torch.utils.data.DataLoader[_Item_co]):
             shuffle, window_rows, shard = inner.in_batch_sampler(shuffle, window_rows, shard)
         dataset, shuffle = datapipes.shuffle_pipe(dataset, shuffle)
         given = sampler if batch_sampler is None else batch_sampler
+        refuse_raw_table(dataset, by_row=given is None, collates=collate_fn is not None)
         iterable = is_iterable(dataset)
         if iterable and (shuffle or given is not None):
             raise ValueError(
@@ -174,7 +206,8 @@ class DataLoader(torch.utils.data.DataLoader[_Item_co]):
         config = self._resolve()
         expressions = config.transform.expressions
         if expressions is not None and (schema := config.source.schema(running_code=False)):
-            expressions.outputs(schema)  # fails now, not in a worker
+            with brief():
+                expressions.outputs(schema)  # fails now, not in a worker
 
     if not TYPE_CHECKING:  # a type checker would take it to allow any attribute
 
@@ -198,7 +231,13 @@ class DataLoader(torch.utils.data.DataLoader[_Item_co]):
 
     @property
     def epoch(self) -> int:
-        """The epoch that is under way, else the next one."""
+        """The epoch that is under way, else the next one. Assigning to it calls `set_epoch`.
+
+        Examples:
+            >>> loader = tl.DataLoader(tl.from_dict({"a": range(6)}), batch_size=2)
+            >>> len(list(loader)), loader.epoch
+            (3, 1)
+        """
         return self._state.tell_epoch(self._config)
 
     @epoch.setter
@@ -208,7 +247,19 @@ class DataLoader(torch.utils.data.DataLoader[_Item_co]):
 
     @never_compiled
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next epoch, and tell the sampler or dataset if it has `set_epoch`."""
+        """Choose the next epoch, and tell the sampler or dataset if it has `set_epoch`.
+
+        Without it, epochs count up by themselves.
+
+        Args:
+            epoch: its number, which decides the order together with the seed.
+
+        Examples:
+            >>> loader = tl.DataLoader(tl.from_dict({"a": range(6)}), batch_size=2)
+            >>> loader.set_epoch(7)
+            >>> loader.epoch
+            7
+        """
         self._state.upcoming(self._config)  # what a sampler was told before must not win later
         self._state.set_epoch(epoch)
         given: Any = self._given_sampler
@@ -219,16 +270,40 @@ class DataLoader(torch.utils.data.DataLoader[_Item_co]):
 
     @never_compiled
     def state_dict(self) -> dict[str, Any]:
-        """Small plain data from which to resume after the last batch that was delivered."""
+        """Small plain data from which to resume after the last batch that was delivered.
+
+        Examples:
+            >>> loader = tl.DataLoader(tl.from_dict({"a": range(6)}), batch_size=2)
+            >>> torch.save({"loader": loader.state_dict()}, "checkpoint.pt")
+        """
         return self._state.save(self._config)
 
     @never_compiled
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iterator go on from saved state, whatever `set_epoch` says."""
+        """Make the next iterator go on from saved state, whatever `set_epoch` says.
+
+        Args:
+            state_dict: what `state_dict` gave, for a loader over the same rows.
+
+        Examples:
+            >>> loader = tl.DataLoader(tl.from_dict({"a": range(6)}), batch_size=2)
+            >>> first = next(iter(loader))
+            >>> resumed = tl.DataLoader(loader.dataset, batch_size=2)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch["a"].tolist() for batch in resumed]
+            [[2, 3], [4, 5]]
+        """
         self._state.load(self._resolve(), state_dict)
 
     def stats(self) -> Stats:
-        """Where the time went in the current or latest epoch. Print it for advice."""
+        """Where the time went in the current or latest epoch. Print it for advice.
+
+        Examples:
+            >>> loader = tl.DataLoader(tl.from_dict({"a": range(6)}), batch_size=2)
+            >>> batches = list(loader)
+            >>> loader.stats().batches
+            3
+        """
         return self._meter.report(sum(at.step - at.first_step for at in self._counted))
 
     def check_worker_number_rationality(self) -> None:

@@ -31,6 +31,12 @@ def mix(datasets: Iterable[Any], weights: Iterable[float], *, num_rows: int | No
             the batch. Their lengths are taken now.
         weights: each dataset's share of the rows, on any scale. One of 0 is never drawn from.
         num_rows: the rows in an epoch. By default, as many as there can be with no row twice.
+
+    Examples:
+        >>> rare, common = tl.from_dict({"y": [1] * 2}), tl.from_dict({"y": [0] * 100})
+        >>> loader = tl.DataLoader(tl.mix([rare, common], [1, 3]), batch_size=8, shuffle=True)
+        >>> [sorted(batch["y"].tolist()) for batch in loader]
+        [[0, 0, 0, 0, 0, 0, 1, 1]]
     """
     is_one = any(hasattr(datasets, name) for name in ("__getbatch__", "__add__"))
     if not isinstance(datasets, list | tuple) and (is_one or not isinstance(datasets, Iterable)):

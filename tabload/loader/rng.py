@@ -20,6 +20,12 @@ def batch_rng() -> np.random.Generator:
 
     Call it in a `transform` function or in `__getbatch__`. Its numbers are the same for any
     workers, and after a resume.
+
+    Examples:
+        >>> def negatives(batch):
+        ...     return tl.batch_rng().integers(1000, size=(batch.num_rows, 5))
+        >>> next(iter(tl.DataLoader(tl.from_dict({"a": [1, 2]}), 2, transform=negatives))).shape
+        (2, 5)
     """
     if _current.key is None:
         raise RuntimeError(

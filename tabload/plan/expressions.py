@@ -38,8 +38,26 @@ class Expanded(NamedTuple):
 
 def column(name: str) -> pl.Expr:
     """The column of exactly this name, even one that polars would take for a pattern."""
-    is_pattern = name == "*" or (name.startswith("^") and name.endswith("$"))
-    return cs.by_name(name).as_expr() if is_pattern else pl.col(name)
+    return cs.by_name(name).as_expr() if _is_pattern(name) else pl.col(name)
+
+
+def selector(columns: Iterable[Any], strict: bool) -> cs.Selector:
+    """Names, patterns and selectors as one selector, as polars reads the arguments of `drop`."""
+    chosen: cs.Selector = cs.by_name()
+    for one in columns:
+        if isinstance(one, str) and _is_pattern(one):
+            chosen |= pl.col(one).meta.as_selector()
+        elif isinstance(one, str):
+            chosen |= cs.by_name(one, require_all=strict)
+        elif isinstance(one, pl.Expr) and one.meta.is_column_selection():
+            chosen |= one.meta.as_selector()
+        else:
+            raise TypeError(f"expected a column's name or a selector, not {one!r}")
+    return chosen
+
+
+def _is_pattern(name: str) -> bool:
+    return name == "*" or (name.startswith("^") and name.endswith("$"))
 
 
 def expand(expr: pl.Expr, schema: Schema) -> dict[str, Expanded]:

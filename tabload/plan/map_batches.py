@@ -14,9 +14,15 @@ from tabload.once import once
 from tabload.plan.chunks import Chunk, Operator, RowLimit, run
 from tabload.plan.stacking import tighten
 from tabload.plan.step import Step
+from tabload.remedies import describe, library
 from tabload.table import ColumnMetadata, frame_of, pick
 
 _SAMPLE_ROWS = 1024
+_CONVERSIONS = {
+    "pandas": "Return pl.from_pandas(frame).",
+    "pyarrow": "Return pl.from_arrow(table).",
+    "polars": "Return query.collect() or series.to_frame().",
+}
 
 
 def function_name(function: object) -> str:
@@ -114,8 +120,9 @@ class MapBatches(Step):
             error.add_note(f"Raised by {self._name}{_where(chunk)}.")
             raise
         if not isinstance(result, pl.DataFrame):
+            remedy = _CONVERSIONS.get(library(result), "Wrap it in pl.DataFrame(...).")
             raise StepError(
-                f"{self._name} must return a polars DataFrame, not {type(result).__name__}"
+                f"{self._name} must return a polars DataFrame, not {describe(result)}. {remedy}"
             )
         if result.height != chunk.frame.height:
             raise StepError(

@@ -93,6 +93,10 @@ class Masked(Step):
     @abstractmethod
     def rule(self) -> Rule: ...
 
+    @property
+    def is_counted(self) -> bool:
+        return "_counts" in vars(self)
+
     def rule_needs(self) -> Sequence[str]:
         """The columns that `rule` reads, including those that it reads whole."""
         return self.rule().columns
@@ -103,7 +107,7 @@ class Masked(Step):
 
     def own_offsets(self, later: Sequence[Step]) -> Rows:
         with self._counting:
-            if "_counts" not in vars(self):
+            if not self.is_counted:
                 _count([self, *takewhile(lambda step: step.is_row_wise, later)])
         return self._counts.kept[self._counts.granules.searchsorted(self.input.offsets())]
 
@@ -158,7 +162,7 @@ class Masked(Step):
 
     def drop(self) -> None:
         vars(self).pop("_input_rows", None)
-        if self.keeps_mask and not self.cached and "_counts" in vars(self):
+        if self.keeps_mask and not self.cached and self.is_counted:
             self._counts.masks = None
 
     @once

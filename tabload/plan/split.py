@@ -1,10 +1,11 @@
 """One side of a `split`. What falls on which side is as fixed as a stored format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from tabload.errors import SchemaError
 from tabload.hashing import hash_integers, stable_hash, unit_interval
@@ -29,17 +30,7 @@ class Split(Masked):
         return bool(self.by)
 
     def resolve(self) -> tuple[pl.Schema, Mapping[str, ColumnMetadata]]:
-        schema = self.parent.schema
-        for name in self.by:
-            if name not in schema:
-                raise missing_column(f"there is no column {name!r} to split by", schema)
-            try:
-                stable_hash(pl.Series(dtype=schema[name]), self.seed)
-            except SchemaError:
-                raise SchemaError(
-                    f"column {name!r} ({schema[name]}) cannot be hashed. Split by a column of "
-                    "numbers, times or strings."
-                ) from None
+        check_keys(self.parent.schema, self.by)
         return super().resolve()
 
     def rule(self) -> Rule:
@@ -51,9 +42,27 @@ class Split(Masked):
         return np.equal(places < round(self.fraction * rows), self.held_out)
 
     def _by_key(self, chunk: Chunk) -> Mask:
-        hashes = np.zeros(chunk.frame.height, np.uint64)
-        for name in self.by:
-            keys = chunk.frame.get_column(name).alias("")  # polars takes "^a$" for a pattern
-            # Hashed again, so that a split says nothing about a hash bucket.
-            hashes = hash_integers(hashes ^ stable_hash(keys, self.seed), 1)
+        hashes = hash_keys(chunk.frame, self.by, self.seed)
         return np.equal(unit_interval(hashes) < self.fraction, self.held_out)
+
+
+def check_keys(schema: pl.Schema, names: Sequence[str]) -> None:
+    for name in names:
+        if name not in schema:
+            raise missing_column(f"there is no column {name!r} to split by", schema)
+        try:
+            stable_hash(pl.Series(dtype=schema[name]), 0)
+        except SchemaError:
+            raise SchemaError(
+                f"column {name!r} ({schema[name]}) cannot be hashed. Split by a column of "
+                "numbers, times or strings."
+            ) from None
+
+
+def hash_keys(frame: pl.DataFrame, names: Sequence[str], seed: int) -> NDArray[np.uint64]:
+    hashes = np.zeros(frame.height, np.uint64)
+    for name in names:
+        keys = frame.get_column(name).alias("")  # polars takes "^a$" for a pattern
+        # Hashed again, so that a split says nothing about a hash bucket.
+        hashes = hash_integers(hashes ^ stable_hash(keys, seed), 1)
+    return hashes

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tabload.indices import Rows
+from tabload.indices import Rows, checked_rows
 from tabload.plan.chunks import Chunk
 from tabload.plan.masked import Mask, Masked, Rule
 
@@ -16,6 +16,7 @@ class Subset(Masked):
     tag = "subset"
 
     def rule(self) -> Rule:
+        checked_rows(self.rows[-1:], len(self.parent))
         return Rule([], self._keeps)
 
     def _keeps(self, chunk: Chunk) -> Mask:

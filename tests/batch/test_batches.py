@@ -56,8 +56,6 @@ def test_every_form_of_indices(table, indices, expected):
         [10],
         [-1],
         range(8, 11),
-        slice(0, 11),
-        slice(-2, None),
         [2**70],
         np.array([2**63], np.uint64),
     ],
@@ -67,7 +65,7 @@ def test_out_of_range(table, indices):
         table[indices]
 
 
-@pytest.mark.parametrize("indices", [3, [0.5], [True], [[1]], "id"])
+@pytest.mark.parametrize("indices", [0.5, True, [0.5], [True], [[1]]])
 def test_what_is_not_indices(table, indices):
     with pytest.raises(TypeError, match="1-D"):
         table[indices]
@@ -133,11 +131,10 @@ def test_a_batch_of_tensors_is_saved_and_loaded_safely(table):
     assert rows([torch.load(file, weights_only=True)]) == rows([batch])
 
 
-def test_a_batch_compares_and_prints_as_a_dict():
+def test_a_batch_compares_as_a_dict():
     batch = tl.Batch(a=1, b=2)
     assert batch == tl.Batch(b=2, a=1) == {"b": 2, "a": 1}
     assert (batch != tl.Batch(b=2, a=1), batch != tl.Batch(a=1)) == (False, True)
-    assert repr(batch) == "{'a': 1, 'b': 2}"
 
 
 def test_a_compiled_function_takes_and_makes_batches():
