@@ -21,7 +21,6 @@ from tabload.batch.columns import Locate
 from tabload.cache import directory as folders
 from tabload.cache.assembly import assemble
 from tabload.cache.branches import Branch, find_branches
-from tabload.cache.checking import check_whole
 from tabload.cache.contents import Contents, Leaf
 from tabload.cache.entry import EntryStore, SegmentedStore
 from tabload.cache.manifest import DamagedError
@@ -81,7 +80,7 @@ class _SharedBuild:
     def finish(self) -> EntryStore:
         try:
             self._build_missing()
-            store = folders.find_or_build(self._directory, self._contents, self._assemble)
+            store = self._open_or_assemble()
         except OnePieceError:
             self._remove_loose_segments()
             raise
@@ -149,14 +148,18 @@ class _SharedBuild:
             index.found[segment.key] = folders.build(directory, segment.key, write)
         return True
 
+    def _open_or_assemble(self) -> EntryStore:
+        try:
+            return folders.find_or_build(self._directory, self._contents, self._assemble)
+        except DamagedError as error:
+            raise _SegmentGoneError(error) from None
+
     def _assemble(self, folder: Path) -> str:
         places = [self._index.found[segment.key] for segment in self._segments]
         try:
-            key = assemble(self._contents, self._segments, places, folder)
-            check_whole(folder)
-        except (FileNotFoundError, DamagedError) as error:
+            return assemble(self._contents, self._segments, places, folder)
+        except FileNotFoundError as error:
             raise _SegmentGoneError(error) from None
-        return key
 
     def _remove_loose_segments(self) -> None:
         for place in self._index.found.values():
