@@ -56,6 +56,10 @@ class Partitioned(Source):
                 return self._among(self.whole.opened)
         return opened
 
+    @property
+    def _is_open(self) -> bool:
+        return "opened" in vars(self)
+
     def _among(self, whole: FileSource[Any]) -> FileSource[Any]:
         """These files, in the types of them all."""
         numbers = {file: number for number, file in enumerate(whole.listing.found)}
@@ -128,7 +132,7 @@ class Partitioned(Source):
         whole = self if self.whole is None else self.whole
         chosen = Partitioned(self._kind, self._typed().chosen(numbers), whole)
         # If the user has seen the types of all the files, those stay.
-        if "opened" in vars(whole) and (
+        if whole._is_open and (
             self._listing.missing_columns == "insert" or not whole.opened.has_conflicts
         ):
             vars(chosen)["opened"] = chosen._among(whole.opened)
@@ -150,7 +154,7 @@ class Partitioned(Source):
         listing, empty, count = self._typed(), None, len(self._listing.found)
         for number in (n for n in range(count) if min(n, count - 1 - n) < _DRAFT_TRIES):
             with contextlib.suppress(TabloadError), warnings.catch_warnings(action="ignore"):
-                if "opened" in vars(self):
+                if self._is_open:
                     file = self.opened.chosen([number])
                 else:
                     file = self._kind(listing.chosen([number]))
@@ -161,7 +165,7 @@ class Partitioned(Source):
 
     @property
     def draft(self) -> Table | None:
-        return None if "opened" in vars(self) else self._first_file
+        return None if self._is_open else self._first_file
 
     @property
     def stores(self) -> Collection[Waits]:
