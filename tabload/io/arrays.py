@@ -6,6 +6,7 @@ import datetime
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
 
@@ -105,11 +106,20 @@ def from_objects(values: Sequence[Any] | NDArray[Any], *, nan_is_null: bool = Fa
     if any(issubclass(cls, _ARRAYS) for cls in classes):
         return _from_rows(values, classes, nan_is_null)
     try:
-        return pa.array(values, from_pandas=nan_is_null)
+        array = pa.array(values, from_pandas=nan_is_null)
     except OverflowError:
         if classes != {int}:
             raise
         return pa.array(values, pa.uint64())
+    # Arrow reads pandas' Timestamp and Timedelta as Python's, which end at microseconds.
+    for part in ("nanosecond", "nanoseconds"):
+        if any(hasattr(cls, part) for cls in classes) and any(
+            map(getattr, values, repeat(part), repeat(0))
+        ):
+            is_instant = pa.types.is_timestamp(array.type)
+            kind = pa.timestamp("ns", array.type.tz) if is_instant else pa.duration("ns")
+            return pa.array(values, kind)
+    return array
 
 
 def _require_one_kind(values: Sequence[Any] | NDArray[Any], classes: set[type]) -> None:

@@ -37,8 +37,10 @@ def _convert(values: Any) -> pa.Array | pl.Series:
         return copy_arrow(values)
     if is_pandas(values, "Series", "Index", "api.extensions.ExtensionArray"):
         return from_series(values)
+    if hasattr(values, "column_names"):  # as in a Hugging Face DatasetDict
+        raise SchemaError(f"is {describe(values)}, a whole table. Open it with tl.from_arrow.")
     if isinstance(values, range):
-        return pa.array(np.arange(values.start, values.stop, values.step, np.int64))
+        return pa.array(np.arange(values.start, values.stop, values.step, dtype=np.int64))
     if isinstance(values, Sequence) and not isinstance(values, str | bytes):
         return from_objects(values)
     array = np.asanyarray(tensor_to_numpy(values) if isinstance(values, torch.Tensor) else values)

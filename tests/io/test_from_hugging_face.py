@@ -2,13 +2,14 @@ import pickle
 
 import datasets
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 from source_checks import read
 
 import tabload as tl
-from tabload.errors import StateError
+from tabload.errors import SchemaError, StateError
 
 ROWS = 300
 VIEWS = {
@@ -92,9 +93,18 @@ def test_a_mapped_dataset_is_not_copied(tmp_path):
     assert ours.select(pl.col("id")).to_polars()["id"].to_list() == theirs[:]["id"]
 
 
+@pytest.mark.parametrize("convert", [datasets.Dataset.from_pandas, pa.Table.from_pandas])
+def test_the_index_of_a_pandas_split_is_not_stacked_in_silence(convert):
+    dataset = tl.from_arrow(convert(pd.DataFrame({"a": [5, 6, 7], "y": 0}).iloc[[2, 0, 1]]))
+    with pytest.warns(UserWarning, match="'__index_level_0__'.*pandas index"):
+        dataset.select(x=tl.stack(pl.exclude("y")))
+
+
 def test_what_is_not_one_table_says_what_to_do(saved):
     with pytest.raises(TypeError, match=r"\['a', 'b'\].*from_arrow\(dataset\['a'\]\)"):
         tl.from_arrow(datasets.DatasetDict(a=saved, b=saved))
+    with pytest.raises(SchemaError, match=r"tl\.from_arrow"):
+        tl.from_dict(datasets.DatasetDict(a=saved))
     with pytest.raises(TypeError, match="without streaming=True"):
         tl.from_arrow(saved.to_iterable_dataset())
     with pytest.raises(ValueError, match=r"transform.*dataset\.map"):

@@ -110,6 +110,13 @@ def test_a_column_that_cannot_be_held_is_named(column, message):
         tl.from_pandas(pd.DataFrame({"fine": 1, "bad": column}))
 
 
+def test_objects_keep_their_nanoseconds():
+    frame = pd.DataFrame(
+        {"at": objects(pd.Timestamp(1, tz="UTC"), None), "span": objects(pd.Timedelta(1), None)}
+    )
+    assert tl.from_pandas(frame).to_polars().cast(pl.Int64).rows() == [(1, 1), (None, None)]
+
+
 def test_names():
     frame = pd.DataFrame([range(6)], columns=[0, ("a", 1), "", "*", "^a$", 1.5])
     assert tl.from_pandas(frame).schema.names() == ["0", "('a', 1)", "", "*", "^a$", "1.5"]
