@@ -24,7 +24,7 @@ if not startup.only_prints_help():
     )
     from tabload.errors import TabloadError
     from tabload.loader import DataLoader, batch_rng, mix
-    from tabload.plan.terms import arrow, stack
+    from tabload.plan.terms import arrow, stack, tensor
     from tabload.sampling.samplers import GroupBatchSampler, TokenBatchSampler, WeightedBatchSampler
     from tabload.workers.info import get_worker_info
 
@@ -54,4 +54,5 @@ __all__ = [
     "scan_ipc",
     "scan_parquet",
     "stack",
+    "tensor",
 ]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from tabload.batch.shapes import Shape
 from tabload.indices import Rows
 from tabload.waiting import Waits
 
@@ -34,6 +35,14 @@ class ColumnMetadata:
     stacked: tuple[str, ...] = ()  # the names of the columns that were stacked into it
     #: Set for a pandas index: whether pandas stored its values, or only their range.
     pandas_index: Literal["stored", "range"] | None = None
+    tensor: bool = False  # its lists of arrays or structs are delivered as `Ragged`
+    shape: Shape | None = None  # as its writer recorded it, for `tl.tensor`
+
+    def __repr__(self) -> str:
+        """Cache keys contain this, so the newer fields appear only where they are set."""
+        values = [(field.name, getattr(self, field.name)) for field in fields(self)]
+        shown = values[:3] + [pair for pair in values[3:] if pair[1] not in (None, False)]
+        return f"ColumnMetadata({', '.join(f'{name}={value!r}' for name, value in shown)})"
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ Locate = Callable[[int], str | None]  # a row's file, for error messages
 
 OLDEST = pl.CompatLevel.oldest()
 _NOT_IN_ARROW = (pl.Object, pl.Int128, pl.UInt128)
-_SPARK_VECTOR = ["type", "size", "indices", "values"]
+SPARK_VECTOR = ["type", "size", "indices", "values"]
 
 
 @dataclass(frozen=True)
@@ -172,12 +172,11 @@ def _convert(name: str, array: pa.Array, locate: Locate) -> Column:
 
         return Lists(_numbers(name, items, None, locate_item), offsets)
     if types.is_struct(kind) and kind.num_fields:
-        if kind.names == _SPARK_VECTOR and array.flatten()[1].null_count:
+        if kind.names == SPARK_VECTOR and array.flatten()[1].null_count:
             raise NullValueError(
                 f"column {name!r} is a Spark ML vector, whose dense rows have a null size and "
-                "whose sparse rows leave out their zeros. Make it dense: in Spark with "
-                "pyspark.ml.functions.vector_to_array, or here by placing each sparse row's "
-                "(type 0) values at its indices, as 'Spark ML vectors' in docs/sources.md shows."
+                "whose sparse rows leave out their zeros. Make it dense with "
+                f"tl.tensor({name!r}), as Spark's vector_to_array would."
             )
         return {
             field.name: _convert(f"{name}.{field.name}", child, locate)

@@ -20,6 +20,7 @@ from tabload.machine import available_bytes, format_bytes
 
 # Whatever needs torch or polars is imported where it is used, to keep `--help` quick.
 if TYPE_CHECKING:
+    from tabload.cli.tensor_hints import TensorHints
     from tabload.dataset import TableDataset
 
 _READ_BYTES = 1 << 30
@@ -45,13 +46,15 @@ def register(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> Outcome:
+    from tabload.cli.tensor_hints import TensorHints
     from tabload.io.files import FileSource
     from tabload.io.partitioned import Partitioned
 
     whole, table = open_table(options)
     source = whole._table.opened if isinstance(whole._table, Partitioned) else whole._table
     assert isinstance(source, FileSource)
-    reading = _read(table, math.inf if options.all_rows else _READ_BYTES)
+    hints = TensorHints(table)
+    reading = _read(table, hints, math.inf if options.all_rows else _READ_BYTES)
     empty = table[0:0]
     files = [
         {
@@ -74,6 +77,7 @@ def _run(options: argparse.Namespace) -> Outcome:
                 "nulls": reading.nulls[name],
                 "becomes": _described(empty[name]),
                 "needs_fill": name in reading.blocked,
+                "suggestion": _suggestion(hints.hint(name)),
             }
             for name, dtype in table.schema.items()
         ],
@@ -82,7 +86,7 @@ def _run(options: argparse.Namespace) -> Outcome:
     return Outcome(data, _lines(data))
 
 
-def _read(table: TableDataset, most_bytes: float) -> _Reading:
+def _read(table: TableDataset, hints: TensorHints, most_bytes: float) -> _Reading:
     """Footers may lack null counts, and understate strings by far, so this reads the rows."""
     from tabload.benchmark.sample import blocking_nulls
     from tabload.store.layout import Layout
@@ -97,9 +101,14 @@ def _read(table: TableDataset, most_bytes: float) -> _Reading:
         reading.cache_bytes += builder.finish().nbytes
         reading.nulls.update({column.name: column.null_count() for column in frame})
         reading.blocked |= blocking_nulls(frame, reading.blocked)
+        hints.read(frame)
         if reading.cache_bytes >= most_bytes:
             break
     return reading
+
+
+def _suggestion(hint: tuple[str, Any] | None) -> dict[str, str] | None:
+    return None if hint is None else {"call": hint[0], "becomes": _described(hint[1])}
 
 
 def _described(column: Any) -> str:
@@ -110,7 +119,8 @@ def _described(column: Any) -> str:
     if isinstance(column, torch.Tensor):
         return f"{column.dtype} [{', '.join(['B', *map(str, column.shape[1:])])}]"
     if isinstance(column, Ragged):
-        return f"Ragged of {column.values.dtype}"
+        item = column.values.shape[1:]
+        return f"Ragged of {column.values.dtype}" + (f" {list(item)}" if item else "")
     if isinstance(column, dict):
         return "{" + ", ".join(f"{name}: {_described(c)}" for name, c in column.items()) + "}"
     return f"Arrow {column.type}"
@@ -143,8 +153,12 @@ def _lines(data: dict[str, Any]) -> list[str]:
         lines.append(
             "(!) has nulls that its tensor cannot hold: use fill_null, filter or tl.arrow."
         )
+    suggestions = filter(None, (column["suggestion"] for column in columns))
+    lines += [f"Use {one['call']} to get {one['becomes']}." for one in suggestions]
     if partial:
-        lines.append(f"Nulls are those in the first {data['rows_read']:,} rows; see --all-rows.")
+        lines.append(
+            f"Nulls and lengths are those in the first {data['rows_read']:,} rows; see --all-rows."
+        )
     lines.append(
         f"A cache takes {'about ' if partial else ''}{format_bytes(size)}, in memory or on disk. "
         f"{format_bytes(data['free_bytes'])} of memory is free."

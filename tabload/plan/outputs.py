@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
+from tabload.errors import SchemaError
 from tabload.plan.expressions import (
     Evaluator,
     duplicate_output,
@@ -16,12 +17,20 @@ from tabload.plan.expressions import (
     outputs_without,
     resolve,
 )
-from tabload.plan.stacking import element_type, loose_stack
-from tabload.plan.terms import Term
+from tabload.plan.stacking import element_type, loose_stack, position_names, tight_stack, tighten
+from tabload.plan.tensors import Conversion, conversion, has_nested_items
+from tabload.plan.terms import AsTensor, Term
 from tabload.table import ColumnMetadata, by_name, frame_of
 
 _IndexKinds = Mapping[str, Literal["stored", "range"]]
 _NO_METADATA = ColumnMetadata()
+
+
+class _Part(NamedTuple):
+    name: str
+    key: str
+    dtype: pl.DataType  # once it is converted
+    convert: Conversion | None = None
 
 
 class Output(NamedTuple):
@@ -30,6 +39,12 @@ class Output(NamedTuple):
     metadata: ColumnMetadata
     element: pl.DataType | None = None  # of a stack that is made here
     plain: bool = False  # it stacks distinct input columns, with no cast
+    #: Only if it is converted, or is a stack with arrays in it. Those are built as Arrays.
+    parts: tuple[_Part, ...] = ()
+
+    @property
+    def passes_values_on(self) -> bool:
+        return self.element is None and not self.parts
 
 
 class Outputs:
@@ -68,15 +83,16 @@ class Outputs:
             **{name: m.pandas_index for name, m in metadata.items() if m.pandas_index},
         }
         for term in terms:
-            found = [(expr, next(remaining)) for expr in term.exprs]
+            found = [(expr, asked, next(remaining)) for expr, asked in term.parts()]
             # The parts that a selector made from a pandas index, and that index's kind.
             from_index = {
                 key: kind
                 for index, kind in indexes.items()
-                for expr, some in found
+                for expr, _, some in found
                 for key in self._made_from(index, expr, some)
             }
-            self._add(term, [part for _, some in found for part in some], from_index)
+            typed = [self._part(*part, asked) for _, asked, some in found for part in some]
+            self._add(term, typed, from_index)
         if keep:
             kept = {n: Output((n,), t, metadata.get(n, _NO_METADATA)) for n, t in schema.items()}
             self.columns = kept | self.columns
@@ -91,19 +107,34 @@ class Outputs:
     def keys(self, columns: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(key for name in columns for key in self.columns[name].keys))
 
+    def unsized(self) -> dict[str, str]:
+        """The keys and names of the Spark ML vectors whose size only their rows can tell."""
+        parts = [part for output in self.columns.values() for part in output.parts]
+        return {p.key: p.convert.name for p in parts if p.convert and p.convert.shape is None}
+
     def assemble(
         self, inputs: pl.DataFrame, computed: Mapping[str, pl.Series], columns: Sequence[str]
     ) -> pl.DataFrame:
-        """The columns, from the values of their keys. Stacks are left loose."""
+        """The columns, from the values of their keys. Stacks of scalars are left loose."""
 
         def part(key: str) -> pl.Series:
             return _broadcast(computed[key], inputs.height) if key in computed else given[key]
+
+        def converted(of: _Part) -> pl.Series:
+            values = part(of.key)
+            if of.key in self._input:  # it may be a loose stack
+                schema = pl.Schema({"part": self._input[of.key]})
+                values = tighten(values.to_frame("part"), schema).to_series()
+            return values if of.convert is None else of.convert(values)
 
         built, given = {}, by_name(inputs)
         for name in columns:
             output = self.columns[name]
             if output.element is None:
-                built[name] = part(output.keys[0])
+                built[name] = converted(*output.parts) if output.parts else part(*output.keys)
+            elif output.parts:
+                labels, parts = [p.name for p in output.parts], list(map(converted, output.parts))
+                built[name] = tight_stack(name, parts, labels, output.element)
             elif output.plain:  # nothing to cast or rename, which a wide stack would feel
                 built[name] = pl.DataFrame([given[key] for key in output.keys]).to_struct()
             else:
@@ -131,43 +162,65 @@ class Outputs:
         remaining = set(others)
         return [key for name, key in parts if name not in remaining]
 
-    def _add(self, term: Term, parts: list[tuple[str, str]], from_index: _IndexKinds) -> None:
-        computed = self.evaluator.outputs
+    def _part(self, name: str, key: str, asked: AsTensor | None) -> _Part:
+        is_computed = key in self.evaluator.outputs
+        dtype = self.evaluator.outputs[key] if is_computed else self._input[key]
+        if asked is None:
+            return _Part(name, key, dtype)
+        read = self.evaluator.inputs([key]) if is_computed else [key]
+        recorded = self._input_metadata.get(key, _NO_METADATA).shape
+        convert = conversion(read[0] if len(read) == 1 else name, dtype, asked.shape, recorded)
+        return _Part(name, key, dtype if convert is None else convert.dtype, convert)
+
+    def _column(self, term: Term, part: _Part, from_index: _IndexKinds) -> Output:
+        given = _NO_METADATA if part.convert else self._input_metadata.get(part.key, _NO_METADATA)
+        if term.arrow:
+            given = replace(given, arrow=True, tensor=False)
+        elif term.parts()[0][1] is not None:
+            given = replace(given, arrow=False, tensor=has_nested_items(part.dtype))
+        # An index that is asked for by name becomes an ordinary column.
+        metadata = replace(given, pandas_index=from_index.get(part.key))
+        return Output((part.key,), part.dtype, metadata, parts=(part,) if part.convert else ())
+
+    def _stack(self, term: Term, parts: list[_Part]) -> tuple[str, Output]:
+        names, keys = tuple(part.name for part in parts), tuple(part.key for part in parts)
+        name = term.name if term.name is not None else names[0] if names else ""
+        dtypes = [part.dtype for part in parts]
+        inner = element_type(name, list(zip(names, dtypes, strict=True)), term.dtype)
+        plain = len({k for k in keys if k not in self.evaluator.outputs}) == len(keys)
+        plain = plain and set(dtypes) == {inner}
+        plain = plain and all(keys) and "\0" not in "".join(keys)  # they become field names
+        if has_arrays := any(isinstance(dtype, pl.Array) for dtype in dtypes):
+            names = tuple(position for part in parts for position in self._positions(part))
+        if not names:
+            raise SchemaError(f"the stack {name!r} has only empty arrays. Leave it out.")
+        dtype, metadata = pl.Array(inner, len(names)), ColumnMetadata(term.arrow, names)
+        return name, Output(keys, dtype, metadata, inner, plain, (*parts,) if has_arrays else ())
+
+    def _positions(self, part: _Part) -> Sequence[str]:
+        stacked = self._input_metadata.get(part.key, _NO_METADATA).stacked
+        return position_names(part.name, part.dtype, stacked)
+
+    def _add(self, term: Term, parts: list[_Part], from_index: _IndexKinds) -> None:
         if term.stacked:
-            parts = _check_indexes(parts, from_index)
-        dtypes = [computed[key] if key in computed else self._input[key] for _, key in parts]
-        if term.stacked:
-            names = tuple(name for name, _ in parts)
-            name = term.name if term.name is not None else names[0] if names else ""
-            inner = element_type(name, list(zip(names, dtypes, strict=True)), term.dtype)
-            keys, metadata = tuple(key for _, key in parts), ColumnMetadata(term.arrow, names)
-            plain = len({k for k in keys if k not in computed}) == len(keys)
-            plain = plain and set(dtypes) == {inner}
-            plain = plain and all(keys) and "\0" not in "".join(keys)  # they become field names
-            added = [(name, Output(keys, pl.Array(inner, len(keys)), metadata, inner, plain))]
+            added = [self._stack(term, _check_indexes(parts, from_index))]
         else:
-            added = []
-            for (name, key), dtype in zip(parts, dtypes, strict=True):
-                given = self._input_metadata.get(key, _NO_METADATA)
-                # An index that is asked for by name becomes an ordinary column.
-                arrow, index = given.arrow or term.arrow, from_index.get(key)
-                metadata = replace(given, arrow=arrow, pandas_index=index)
-                added.append((name, Output((key,), dtype, metadata)))
+            added = [(part.name, self._column(term, part, from_index)) for part in parts]
         for name, output in added:
             if name in self.columns:
                 raise duplicate_output(name)
             self.columns[name] = output
 
 
-def _check_indexes(parts: list[tuple[str, str]], kinds: _IndexKinds) -> list[tuple[str, str]]:
+def _check_indexes(parts: list[_Part], kinds: _IndexKinds) -> list[_Part]:
     """Leave a range index out of a stack, and warn if the stack holds a stored index."""
-    for name in (name for name, key in parts if kinds.get(key) == "stored"):
+    for name in (part.name for part in parts if kinds.get(part.key) == "stored"):
         warnings.warn(
             f"a selector puts {name!r} into a stack, but it is a pandas index and probably not a "
             f"feature. Leave it out with pl.exclude({name!r}, ...), or name it to keep it.",
             stacklevel=2,
         )
-    return [(name, key) for name, key in parts if kinds.get(key) != "range"]
+    return [part for part in parts if kinds.get(part.key) != "range"]
 
 
 def _unaliased(expr: pl.Expr) -> pl.Expr:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from tabload.errors import StepError
+from tabload.forking import require_polars
 from tabload.hashing import with_reordering
 from tabload.indices import Rows
 from tabload.io import FrameSource
@@ -25,8 +26,10 @@ from tabload.plan.expressions import (
 from tabload.plan.outputs import Outputs
 from tabload.plan.planning import SelectPlan, plan_select, remembered
 from tabload.plan.scanner import collect
+from tabload.plan.spark_vectors import first_size
 from tabload.plan.stacking import tighten
 from tabload.plan.step import Step
+from tabload.plan.tensors import unknown_size
 from tabload.plan.terms import Term
 from tabload.plan.widths import typical_bytes, varies_in_size
 from tabload.table import CHUNK_BYTES, ColumnMetadata, Table, by_name, pick
@@ -69,7 +72,7 @@ class Select(Step):
         """`arguments` are the user's own objects that the terms came from, by name or position."""
         schema, metadata = self.parent.schema, self.parent.metadata
         context = self.keep, tuple(schema.items()), tuple(metadata.items())
-        vars(self)["_planned"] = remembered(arguments, context, lambda: self._planned)
+        vars(self)["_from_schema"] = remembered(arguments, context, lambda: self._from_schema)
 
     def plan_as(self, other: Select) -> None:
         """Take the plan of the same terms over other rows, if those have the same columns."""
@@ -78,8 +81,19 @@ class Select(Step):
             vars(self)["_planned"] = other._planned
 
     @once
-    def _planned(self) -> SelectPlan:
+    def _from_schema(self) -> SelectPlan:
         return plan_select(self.parent.schema, self.parent.metadata, self.terms, self.keep)
+
+    @once
+    def _planned(self) -> SelectPlan:
+        if not (unsized := self._from_schema.outputs.unsized()):
+            return self._from_schema
+        metadata = dict(self.parent.metadata)
+        for key, name in unsized.items():
+            if key not in self.parent.schema or not (size := first_size(_values(self.parent, key))):
+                raise unknown_size(name)
+            metadata[key] = replace(metadata.get(key, ColumnMetadata()), shape=(size,))
+        return plan_select(self.parent.schema, metadata, self.terms, self.keep)
 
     @once
     def _plan(self) -> _Plan:
@@ -114,6 +128,8 @@ class Select(Step):
 
         dtypes = [plan.by_chunk.outputs[key] for key in by_chunk]
         made = sum(map(typical_bytes, [*dtypes, *(plan.by_table.outputs[k] for k in by_table)]))
+        outputs = map(plan.outputs.columns.__getitem__, columns)
+        made += sum(typical_bytes(output.dtype) for output in outputs if output.parts)
         limit = RowLimit(int(4 * CHUNK_BYTES / max(made, 1)) + 1)
         if varies := any(map(varies_in_size, dtypes)):
             first = RowLimit(min(limit.rows, _FIRST_ROWS), limit.rows)
@@ -135,7 +151,7 @@ class Select(Step):
 
     def input_column(self, column: str) -> str | None:
         output = self._plan.outputs.columns[column]
-        passed_on = output.element is None and output.keys[0] in self.input.schema
+        passed_on = output.passes_values_on and output.keys[0] in self.input.schema
         return output.keys[0] if passed_on else None
 
     def needs(self, columns: Sequence[str]) -> Sequence[str]:
@@ -224,6 +240,22 @@ def _evaluate_whole(table: Table, evaluator: Evaluator, keys: list[str]) -> pl.D
     inputs = collect(table, evaluator.inputs(keys), _ACROSS_ROWS)
     with explained(lambda: None):
         return evaluator.evaluate(inputs, keys)
+
+
+def _values(table: Table, name: str) -> Iterator[pl.Series]:
+    """A column in growing runs. Then the same in earlier tables, since a filter may keep none."""
+    require_polars()
+    while True:
+        start, rows = 0, len(table)
+        while start < rows:
+            stop = min(2 * start + _FIRST_ROWS, rows)
+            yield from (frame.to_series() for frame in table.scan(start, stop, [name]))
+            start = stop
+        if not isinstance(table, Step) or (earlier := table.input_column(name)) is None:
+            return
+        table, name = table.parent, earlier
+        if name not in table.schema:
+            return
 
 
 def _order_digest(values: pl.Series) -> str:

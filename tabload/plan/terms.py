@@ -1,17 +1,20 @@
-"""The arguments of `select` and `with_columns`, including `tl.stack` and `tl.arrow`."""
+"""The arguments of `select` and `with_columns`, with `tl.stack`, `tl.arrow` and `tl.tensor`."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 import torch
 
-from tabload.internals.polars import as_subclass
+from tabload.indices import positive
+from tabload.internals.polars import as_subclass, pipe_one
+from tabload.plan.tensors import conversion, unknown_size
 
 Expressions = str | pl.Expr | Iterable[str | pl.Expr]
 
@@ -23,9 +26,15 @@ _TORCH_TYPES: dict[object, type[pl.DataType]] = {
 }
 
 
+class AsTensor(NamedTuple):
+    """What `tl.tensor` asked of an expression."""
+
+    shape: tuple[int, ...] | None
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
-    """One argument: an expression, or the several of a stack."""
+    """One argument: an expression, or the several of a stack. Its fields go into cache keys."""
 
     exprs: tuple[pl.Expr, ...]
     stacked: bool = False
@@ -38,13 +47,55 @@ class Term:
             return replace(self, name=name)
         return replace(self, exprs=(self.exprs[0].alias(name),))
 
+    def parts(self) -> list[tuple[pl.Expr, AsTensor | None]]:
+        return [(expr, None) for expr in self.exprs]
+
     def plain(self) -> pl.Expr:
         """The same values, for polars alone to compute."""
         if not self.stacked:
-            return self.exprs[0]
-        parts = self.exprs if self.dtype is None else [e.cast(self.dtype) for e in self.exprs]
-        stacked = pl.concat_arr(list(parts))
+            return _plain_part(*self.parts()[0], None)
+        stacked = pl.concat_arr([_plain_part(*part, self.dtype) for part in self.parts()])
         return stacked if self.name is None else stacked.alias(self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class _TensorTerm(Term):
+    """A term with `tl.tensor` in it."""
+
+    #: For each expression: the shape, None for its own, or False without `tl.tensor`.
+    shapes: tuple[Any, ...] = ()
+
+    def parts(self) -> list[tuple[pl.Expr, AsTensor | None]]:
+        asked = (None if shape is False else AsTensor(shape) for shape in self.shapes)
+        return list(zip(self.exprs, asked, strict=True))
+
+
+def _term_of(parts: Sequence[tuple[pl.Expr, AsTensor | None]], **options: Any) -> Term:
+    exprs = tuple(expr for expr, _ in parts)
+    if all(asked is None for _, asked in parts):
+        return Term(exprs, **options)
+    shapes = tuple(False if asked is None else asked.shape for _, asked in parts)
+    return _TensorTerm(exprs, shapes=shapes, **options)
+
+
+def _plain_part(expr: pl.Expr, asked: AsTensor | None, element: pl.DataType | None) -> pl.Expr:
+    if asked is not None:
+        return pipe_one(expr, partial(_plain_tensor, asked.shape, element))
+    return expr if element is None else expr.cast(element)
+
+
+def _plain_tensor(
+    shape: tuple[int, ...] | None, element: pl.DataType | None, expr: pl.Expr, dtype: pl.DataType
+) -> pl.Expr:
+    name = expr.meta.output_name()
+    if (convert := conversion(name, dtype, shape, None)) is not None:
+        if convert.shape is None:
+            raise unknown_size(name)
+        dtype = convert.dtype
+        expr = expr.map_batches(convert, dtype, is_elementwise=True)
+    if element is None:
+        return expr
+    return expr.cast(pl.Array(element, dtype.shape) if isinstance(dtype, pl.Array) else element)
 
 
 class _Marked(pl.Expr):
@@ -68,13 +119,29 @@ def _mark(term: Term) -> pl.Expr:
 def stack(
     *exprs: Expressions, dtype: pl.DataType | type[pl.DataType] | torch.dtype | None = None
 ) -> pl.Expr:
-    """Join k columns into one, which arrives as a row-major `[rows, k]` tensor.
+    """Join columns into one, which arrives as a row-major `[B, k]` tensor.
 
-    Columns keep the order given. They must share a type unless `dtype` names one to cast to,
-    and that cast fails on overflow.
+    A column of numbers takes one position. An `Array` column, such as an embedding, takes one
+    for each of its numbers, and so does `tl.tensor(column, n)`. `dataset.stacks` names them all.
+
+    Args:
+        *exprs: Column names, expressions or selectors, or lists of them, in the order wanted.
+        dtype: A polars or torch type to cast every column to. Overflow is an error, also from
+            float64 to float32. Without it the columns must have one type, so no value changes.
+
+    Returns:
+        An expression for `select`, `with_columns` or `transform=`, to name by keyword or `.alias`.
+
+    Examples:
+        >>> table = tl.from_polars(pl.DataFrame({"age": [30], "taste": [[0.5, 0.25]]}))
+        >>> table = table.select(x=tl.stack("age", tl.tensor("taste", 2), dtype=pl.Float32))
+        >>> table[:]["x"]
+        tensor([[30.0000,  0.5000,  0.2500]])
+        >>> table.stacks
+        {'x': ['age', 'taste[0]', 'taste[1]']}
     """
-    parts = tuple(term.plain() for term in parse(exprs))
-    if not parts:
+    terms = parse(exprs)
+    if not terms:
         raise ValueError("tl.stack needs at least one column")
     target = None
     if dtype is not None:
@@ -85,15 +152,75 @@ def stack(
                 f"not {dtype!r}. Cast to others, such as bfloat16, in the loader's transform."
             )
         target = chosen.base_type()()
-    return _mark(Term(parts, stacked=True, dtype=target))
+    parts: list[tuple[pl.Expr, AsTensor | None]] = []
+    for term in terms:
+        # A stack in a stack gives its own columns, unless it casts them to another type first.
+        parts += term.parts() if term.dtype in (None, target) else [(term.plain(), None)]
+    return _mark(_term_of(parts, stacked=True, dtype=target))
 
 
 def arrow(expr: str | pl.Expr) -> pl.Expr:
-    """Deliver a column as a `pyarrow.Array`, nulls and all, instead of as a tensor."""
-    terms = parse([expr])
+    """Deliver a column as a `pyarrow.Array` instead of as a tensor.
+
+    The array keeps its nulls, decimals and time zone, so it suits ids and other values that are
+    written back beside predictions.
+
+    Args:
+        expr: A column's name, or one expression. That may be a selector for several columns.
+
+    Returns:
+        An expression for `select`, `with_columns` or `transform=`, to name by keyword or `.alias`.
+
+    Examples:
+        >>> table = tl.from_polars(pl.DataFrame({"id": [7, None]}))
+        >>> table.select(tl.arrow("id"))[:]["id"].to_pylist()
+        [7, None]
+    """
+    return _mark(replace(_only(parse([expr]), "arrow"), arrow=True))
+
+
+def tensor(expr: str | pl.Expr, shape: int | Sequence[int] | None = None) -> pl.Expr:
+    """Deliver a column as tensors. It is the opposite of `tl.arrow`.
+
+    With a `shape`, lists of that many numbers become one `[B, *shape]` tensor. Without one,
+    Arrow, Ray and Hugging Face tensor columns take their own shape, Spark ML vectors become
+    dense, a list of arrays becomes a `Ragged` with `[n, d]` values, and a list of numeric structs
+    becomes a dict of `Ragged`. A column that already arrives as tensors stays as it is.
+
+    Args:
+        expr: A column's name, or one expression. That may be a selector for several columns.
+        shape: The shape of one row, as a number or a tuple. Reading a row of another length is
+            an error. Lists that are nested as deep as the shape must match it at each depth.
+
+    Returns:
+        An expression for `select`, `with_columns` or `transform=`, to name by keyword or `.alias`.
+
+    Examples:
+        >>> table = tl.from_polars(pl.DataFrame({"pixels": [[1, 2, 3, 4], [5, 6, 7, 8]]}))
+        >>> table.select(tl.tensor("pixels", (2, 2)))[:]["pixels"].shape
+        torch.Size([2, 2, 2])
+    """
+    term, asked = _only(parse([expr]), "tensor"), AsTensor(_shape(shape))
+    if shape is None and (term.stacked or isinstance(term, _TensorTerm)):
+        return _mark(replace(term, arrow=False))
+    return _mark(_term_of([(term.plain(), asked)]))
+
+
+def _only(terms: Sequence[Term], function: str) -> Term:
     if len(terms) != 1:
-        raise TypeError("tl.arrow takes one expression. For several columns, use pl.col(a, b).")
-    return _mark(replace(terms[0], arrow=True))
+        raise TypeError(
+            f"tl.{function} takes one expression. For several columns, use pl.col(a, b)."
+        )
+    return terms[0]
+
+
+def _shape(shape: Any) -> tuple[int, ...] | None:
+    if shape is None:
+        return None
+    sizes = shape if isinstance(shape, list | tuple) else [shape]
+    if not sizes:
+        raise ValueError("shape needs at least one size. Leave it out for a column's own shape.")
+    return tuple(positive(size, "each size in shape") for size in sizes)
 
 
 def parse(exprs: Iterable[Any], named: Mapping[str, Any] | None = None) -> tuple[Term, ...]:
