@@ -30,7 +30,7 @@ plugins:
             allow_inspection: false  # reads the source, and so needs no torch
             docstring_section_style: list
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
-            filters: ["!^_", "^__(getitem|getbatch|len)__$", "!^check_worker_number_rationality$"]
+            filters: ["!^_", "^__getitem__$", "!^check_worker_number_rationality$"]
             group_by_category: false
             inherited_members: true
             merge_init_into_class: true
