@@ -1,5 +1,6 @@
 """Lightning's Trainer and Fabric, on two CPU processes."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ each_order = pytest.mark.parametrize("order", ORDERS)
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    return Results(tmp_path_factory, "lightning", lambda folder: torchrun(SCRIPT, folder))
+    launch = partial(torchrun, SCRIPT, imports=["torchmetrics"])
+    return Results(tmp_path_factory, "lightning", launch)
 
 
 def assert_two_epochs(first, second, differ=True):
