@@ -1,12 +1,13 @@
 """The one schema that several tables have between them, and a step that puts one of them in it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 import pyarrow as pa
 
 from tabload.batch.columns import export
+from tabload.batch.shapes import shared_shape
 from tabload.errors import SchemaError
 from tabload.io.convert import convert_column, frame_from_normal, normal_type
 from tabload.io.unify import ColumnType, unify
@@ -29,7 +30,9 @@ def unified(tables: Sequence[Table]) -> Columns:
     schema, metadata = dict(first.schema), dict(first.metadata)
     for number, table in others.items():
         _check_meanings(first, table, number)
-        metadata = dict(table.metadata) | metadata
+        for name, theirs in table.metadata.items():
+            ours = metadata.get(name, theirs)
+            metadata[name] = replace(ours, shape=shared_shape([ours.shape, theirs.shape]))
     for name in schema if others else ():
         dtypes = {number: table.schema[name] for number, table in ({0: first} | others).items()}
         if any(dtype != schema[name] for dtype in dtypes.values()):
@@ -58,6 +61,11 @@ def _check_meanings(first: Table, other: Table, number: int) -> None:
             raise SchemaError(
                 f"column {name!r} is delivered as Arrow by only one of datasets 0 and {number}. "
                 "Use tl.arrow in both, or after combining them."
+            )
+        if ours.tensor != theirs.tensor:
+            raise SchemaError(
+                f"column {name!r} is delivered as tensors by only one of datasets 0 and {number}. "
+                "Use tl.tensor in both, or after combining them."
             )
 
 

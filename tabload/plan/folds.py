@@ -96,7 +96,8 @@ class Fold(Masked):
         return Rule([], self._keeps)
 
     def _keeps(self, chunk: Chunk) -> Mask:
-        return np.equal(self.parent.places(chunk.rows) % self.count == self.number, self.held_out)
+        in_fold: Mask = self.parent.places(chunk.rows) % self.count == self.number
+        return in_fold if self.held_out else ~in_fold
 
 
 @dataclass(eq=False, repr=False)

@@ -14,6 +14,7 @@ from tabload.once import once
 from tabload.plan.chunks import Chunk, Operator, RowLimit, run
 from tabload.plan.stacking import tighten
 from tabload.plan.step import Step
+from tabload.plan.tensors import retyped
 from tabload.remedies import describe, library
 from tabload.table import ColumnMetadata, frame_of, pick
 
@@ -46,7 +47,7 @@ class MapBatches(Step):
     def resolve(self) -> tuple[pl.Schema, Mapping[str, ColumnMetadata]]:
         before, after = self.parent.schema, self._sample.schema
         return after, {
-            name: column if before[name] == after[name] else ColumnMetadata(column.arrow)
+            name: column if before[name] == after[name] else retyped(column, after[name])
             for name, column in self.parent.metadata.items()
             if name in after
         }

@@ -217,7 +217,8 @@ def _check_indexes(parts: list[_Part], kinds: _IndexKinds) -> list[_Part]:
     for name in (part.name for part in parts if kinds.get(part.key) == "stored"):
         warnings.warn(
             f"a selector puts {name!r} into a stack, but it is a pandas index and probably not a "
-            f"feature. Leave it out with pl.exclude({name!r}, ...), or name it to keep it.",
+            f"feature. Leave it out with pl.exclude({name!r}, ...), or name it to keep it. For a "
+            "pandas DataFrame, use tl.from_pandas, which leaves the index out.",
             stacklevel=2,
         )
     return [part for part in parts if kinds.get(part.key) != "range"]
