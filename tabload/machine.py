@@ -12,6 +12,7 @@ from tabload.launchers import bound_cores, ranks_on_node
 
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
+_NO_LIMIT = 1 << 62  # cgroup v1 writes a larger number where v2 writes "max"
 
 
 def available_bytes() -> int:
@@ -87,7 +88,7 @@ def _memory_limits() -> Iterator[tuple[int, int, int]]:
     yield info.get("MemTotal:", 0) * 1024, free, ranks_on_node()
     for folder in _cgroup_folders("memory"):
         limit = _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
-        if limit:
+        if 0 < limit < _NO_LIMIT:
             used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes")
             stat = _fields(folder / "memory.stat")
             cached = sum(
@@ -132,7 +133,8 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(errors="replace")
+        with open(path, "rb", buffering=0) as file:  # every epoch reads a dozen of these
+            return file.read().decode(errors="replace")
     except OSError:
         return ""
 
