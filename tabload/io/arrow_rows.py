@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -14,12 +14,12 @@ import pyarrow as pa
 from tabload.indices import Rows
 from tabload.io.convert import check_columns, frame_from_arrow, polars_dtype, validate
 from tabload.io.digest import column_digest, json_digest
-from tabload.io.frame import GROUP_BYTES, FrameSource, describe
+from tabload.io.frame import GROUP_BYTES, FrameSource, describe, shape_metadata, shapes_in
 from tabload.io.sizes import split_frame
 from tabload.io.threads import parallel_map
 from tabload.machine import rank_cores
 from tabload.once import once
-from tabload.table import Source
+from tabload.table import ColumnMetadata, Source
 
 # Saved loader states depend on both.
 _SAMPLE_ROWS = 128
@@ -45,6 +45,7 @@ class ArrowRowsSource(Source):
         self._holder, self._rows, self._is_mapped = holder, rows, is_mapped
         fields = holder.table.select(columns).schema
         self._schema = pl.Schema({field.name: polars_dtype(field) for field in fields})
+        self._metadata = shape_metadata(fields)
         height = holder.table.num_rows if rows is None else len(rows)
         spread = np.linspace(0, height - 1, min(height, _SAMPLE_ROWS)).astype(np.int64)
         sample = FrameSource(self.take(spread, columns))
@@ -56,6 +57,10 @@ class ArrowRowsSource(Source):
     @property
     def schema(self) -> pl.Schema:
         return self._schema
+
+    @property
+    def metadata(self) -> Mapping[str, ColumnMetadata]:
+        return self._metadata
 
     def offsets(self) -> Rows:
         return self._offsets
@@ -88,7 +93,7 @@ class ArrowRowsSource(Source):
         within, names = pa.array(wanted - starts[numbers]), list(columns)
         cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(wanted)]
         parts = [
-            batches[numbers[first]].select(names).take(within.slice(first, last - first))
+            _take(batches[numbers[first]].select(names), within.slice(first, last - first))
             for first, last in pairwise(cuts)
         ]
         return _converted(pa.Table.from_batches(parts))[places]
@@ -104,9 +109,8 @@ class ArrowRowsSource(Source):
 
     def cache_key(self) -> str:
         # A table in memory is hashed afresh: it may lie in a NumPy array that has been written to.
-        return json_digest(
-            self.address(), self._kept_content if self._is_mapped else self._content()
-        )
+        content = self._kept_content if self._is_mapped else self._content()
+        return json_digest(self.address(), content, *shapes_in(self._metadata))
 
     def address(self) -> str:
         return json_digest("arrow rows", describe(self._schema))
@@ -142,6 +146,19 @@ class ArrowRowsSource(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if "_batches" not in name}
+
+
+def _take(batch: pa.RecordBatch, rows: pa.Array) -> pa.RecordBatch:
+    def take(column: pa.Array) -> pa.Array:
+        try:
+            return column.take(rows)
+        except pa.ArrowNotImplementedError:  # string views, which polars takes without a copy
+            return pl.Series(column).gather(pl.Series(rows)).to_arrow()
+
+    try:
+        return batch.take(rows)
+    except pa.ArrowNotImplementedError:
+        return pa.record_batch(list(map(take, batch.columns)), batch.schema.names)
 
 
 def _converted(table: pa.Table) -> pl.DataFrame:

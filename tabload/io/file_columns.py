@@ -7,6 +7,7 @@ from typing import TypeVar
 import polars as pl
 import pyarrow as pa
 
+from tabload.batch.shapes import Shape, shared_shape
 from tabload.errors import SchemaError
 from tabload.io.footer import Footer
 from tabload.io.partitions import Texts
@@ -56,7 +57,8 @@ class FileColumns:
                     self.types[name] = unify(name, types, insert=insert)
                 except SchemaError as error:
                     self.conflicts[name] = str(error)
-        self.metadata = {n: m for n, m in _index_metadata(footers).items() if n in self.types}
+        metadata = {**_shape_metadata(footers), **_index_metadata(footers)}
+        self.metadata = {name: m for name, m in metadata.items() if name in self.types}
 
     def in_file(self, footer: Footer, name: str) -> bool:
         """Whether a column's values must be decoded from this file."""
@@ -109,6 +111,15 @@ def _check_missing(
                 )
             dropped.add(name)  # it is only in empty files, or only in pandas' metadata
     return dropped
+
+
+def _shape_metadata(footers: Sequence[Footer]) -> Mapping[str, ColumnMetadata]:
+    shapes: dict[str, list[Shape]] = {}
+    for schema in dict.fromkeys(f.schema for f in [f for f in footers if f.rows] or footers):
+        for name, column in schema.columns.items():
+            if column.shape is not None:
+                shapes.setdefault(name, []).append(column.shape)
+    return {name: ColumnMetadata(shape=shared_shape(found)) for name, found in shapes.items()}
 
 
 def _index_metadata(footers: Sequence[Footer]) -> Mapping[str, ColumnMetadata]:

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 from pyarrow import types
 
+from tabload.batch.shapes import Shape, field_shape
 from tabload.errors import SourceError
 from tabload.indices import Rows
 from tabload.io.convert import check_names, fixed_width, normal_type, polars_dtype
@@ -29,6 +30,8 @@ class FileColumn(NamedTuple):
     width: float | None
     #: The flat columns in which Parquet stores it.
     leaves: range
+    #: One row's shape, if its writer recorded it as a tensor.
+    shape: Shape | None
 
 
 class FileSchema:
@@ -49,12 +52,12 @@ class FileSchema:
             # Wide tables are runs of one type. Types that could hide an Enum are never skipped.
             if previous is None or stored != previous:
                 field = schema.field(i)
-                kind = normal_type(field)
+                kind, shape = normal_type(field), field_shape(field)
                 dtype, width, flat = polars_dtype(field), fixed_width(kind), [*leaf_types(stored)]
                 previous = stored if types.is_primitive(stored) else None
             leaves = range(len(self.leaf_types), len(self.leaf_types) + len(flat))
             self.leaf_types += flat
-            self.columns[name] = FileColumn(i, stored, kind, dtype, width, leaves)
+            self.columns[name] = FileColumn(i, stored, kind, dtype, width, leaves, shape)
 
     @cached_property
     def may_expand(self) -> bool:

@@ -12,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabload.batch.columns import check_name, has_nul
+from tabload.batch.shapes import field_shape
 from tabload.errors import SchemaError, SourceError, TabloadError
 from tabload.indices import Rows
 from tabload.internals.polars import to_newest_arrow
@@ -113,7 +114,7 @@ class FrameSource(Source):
     def cache_key(self) -> str:
         # Hashed afresh: the frame may share memory with a NumPy array that has been written to.
         ranges = [column_digest(self._frame.get_column(name)) for name in self._ranges]
-        return json_digest(self.address(), self._content(), *ranges)
+        return json_digest(self.address(), self._content(), *ranges, *shapes_in(self._metadata))
 
     def address(self) -> str:
         return json_digest("frame", describe(self._schema))
@@ -150,12 +151,23 @@ def arrow_source(data: object) -> Source:
         except pa.ArrowInvalid:
             pass  # polars does not mind the other flaws, such as a decimal beyond its precision
     index = read_index(table.schema.metadata, table.schema.names, table.num_rows)
-    metadata = dict.fromkeys(index.stored, ColumnMetadata(pandas_index="stored"))
+    metadata = shape_metadata(table.schema)
+    metadata |= dict.fromkeys(index.stored, ColumnMetadata(pandas_index="stored"))
     for name in index.ranges:
         table = table.append_column(name, index.values(name, 0, table.num_rows))
         metadata[name] = ColumnMetadata(pandas_index="range")
     frame, sizes = _share_memory(table)
     return FrameSource(frame, metadata, unreadable, sizes)
+
+
+def shape_metadata(schema: pa.Schema) -> dict[str, ColumnMetadata]:
+    """For each column that its writer recorded as tensors."""
+    return {f.name: ColumnMetadata(shape=shape) for f in schema if (shape := field_shape(f))}
+
+
+def shapes_in(metadata: Mapping[str, ColumnMetadata]) -> list[object]:
+    """For a cache key, since the same numbers in another shape make other tensors."""
+    return [(name, column.shape) for name, column in metadata.items() if column.shape]
 
 
 def _share_memory(table: pa.Table | pa.RecordBatch) -> tuple[pl.DataFrame, dict[str, float]]:

@@ -82,6 +82,12 @@ def test_a_cache_goes_by_the_values_and_the_indices(saved, tmp_path):
     assert len({*map(entry, [saved, saved.shuffle(0), saved.shuffle(1), edited])}) == 4
 
 
+def test_string_views(tmp_path):
+    text = pa.array(["long enough to lie apart", None, "c"], pa.string_view())
+    theirs = mapped(tmp_path / "a.arrow", {"id": [0, 1, 2], "text": text}, 2).select([2, 0, 1])
+    assert tl.from_arrow(theirs).to_polars().to_dict(as_series=False) == theirs[:]
+
+
 def test_a_mapped_dataset_is_not_copied(tmp_path):
     columns = {"id": np.arange(100_000), "text": pa.repeat("x" * 300, 100_000)}
     theirs = mapped(tmp_path / "big.arrow", columns, 1000).shuffle(0)
