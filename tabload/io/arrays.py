@@ -5,10 +5,9 @@ from __future__ import annotations
 import datetime
 import numbers
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import repeat
-from operator import attrgetter, is_not
-from typing import Any
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, is_not
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -16,19 +15,23 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from tabload.batch.canonical import assemble
+from tabload.batch.canonical import assemble, assemble_list
 from tabload.errors import SchemaError
 from tabload.io.convert import frame_from_arrow
 
-_ARRAYS = (np.ndarray, torch.Tensor)
+Objects: TypeAlias = Sequence[Any] | NDArray[Any]
+
+_FLOATS = (float, np.floating)
+_LISTS = (list, tuple, np.ndarray, torch.Tensor)
 # A column of objects holds one of these kinds. Each comes before those that it subclasses.
 _KINDS: list[Any] = [
     (bool, np.bool_),
     (datetime.timedelta, np.timedelta64),
     numbers.Number,
     str,
+    bytes,
     (datetime.datetime, np.datetime64),
-    (list, tuple, *_ARRAYS),
+    _LISTS,
     dict,
 ]
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -44,7 +47,7 @@ def column_of(name: str, convert: Callable[[Any], pa.Array | pl.Series], values:
     except SchemaError as error:
         reason = str(error).removeprefix("column '' ")
         raise SchemaError(f"column {name!r} {reason}") from None
-    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+    except (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise SchemaError(
             f"column {name!r} has values that no column type can hold ({error}). Convert it to "
             "numbers or strings, or drop it."
@@ -57,9 +60,9 @@ def as_series(array: pa.Array | pl.Series) -> pl.Series:
     return frame_from_arrow(pa.table([array], [""])).to_series()
 
 
-def from_numpy(values: NDArray[Any]) -> pa.Array:
+def from_numpy(values: NDArray[Any], *, nan_is_null: bool = False) -> pa.Array:
     """An array of `[N, ...]` as N fixed-size lists. Masked values are null."""
-    array = _from_flat(np.ma.getdata(values))
+    array = _from_flat(np.ma.getdata(values), nan_is_null)
     if np.ma.is_masked(values):
         masked = np.ma.getmaskarray(values).ravel()
         array = array.take(pa.array(np.arange(len(array)), mask=masked))
@@ -69,7 +72,7 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
     return array
 
 
-def _from_flat(values: NDArray[Any]) -> pa.Array:
+def _from_flat(values: NDArray[Any], nan_is_null: bool) -> pa.Array:
     dtype = values.dtype
     if dtype.kind == "c":
         raise SchemaError(
@@ -77,7 +80,7 @@ def _from_flat(values: NDArray[Any]) -> pa.Array:
             "two columns."
         )
     if dtype.kind in "OSTU":  # Arrow would end NumPy's own strings at their first zero
-        return from_objects(np.asarray(values, object).ravel())
+        return from_objects(np.asarray(values, object).ravel(), nan_is_null=nan_is_null)
     if dtype.names:
         return pa.StructArray.from_arrays(
             [from_numpy(values.ravel()[n]) for n in dtype.names], dtype.names
@@ -86,7 +89,8 @@ def _from_flat(values: NDArray[Any]) -> pa.Array:
         units = _DATETIME_UNITS if dtype.kind == "M" else _DURATION_UNITS
         unit = np.datetime_data(dtype)[0]
         dtype = np.dtype(f"{dtype.kind}8[{units.get(unit, unit)}]")
-    return pa.array(np.array(values, dtype.newbyteorder("="), order="C").ravel())
+    flat = np.array(values, dtype.newbyteorder("="), order="C").ravel()
+    return pa.array(flat, from_pandas=nan_is_null)
 
 
 def tensor_to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -99,14 +103,78 @@ def tensor_to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     return tensor.numpy(force=True)
 
 
-def from_objects(values: Sequence[Any] | NDArray[Any], *, nan_is_null: bool = False) -> pa.Array:
-    """Python objects of one kind, with None for a null."""
-    classes = set(map(type, values)) - {type(None)}
-    _require_one_kind(values, classes)
-    if any(issubclass(cls, _ARRAYS) for cls in classes):
-        return _from_rows(values, classes, nan_is_null)
+def from_objects(values: Objects, *, nan_is_null: bool = False) -> pa.Array:
+    """Python objects of one kind, with None for a null. Lists and dicts are checked throughout."""
+    classes = _classes(values)
+    if markers := _null_markers(classes, nan_is_null):
+        values = _with_none(values, markers)
+        classes = _classes(values)
+    kind = _one_kind(classes)
+    if kind is not dict and kind is not _LISTS:
+        return _from_scalars(values, classes, nan_is_null)
+    is_present = np.fromiter(map(is_not, values, repeat(None)), bool, len(values))
+    convert = _from_dicts if kind is dict else _from_lists
+    array = convert(list(compress(values, is_present)), nan_is_null)
+    if is_present.all():
+        return array
+    return array.take(pa.array(is_present.cumsum() - 1, mask=~is_present))
+
+
+def _classes(values: Objects) -> set[type]:
+    return set(map(type, values)) - {type(None)}
+
+
+def _null_markers(classes: set[type], nan_is_null: bool) -> set[type]:
+    """The classes whose values may mean "missing". Among text or times, a NaN always does."""
+    markers = {cls for cls in classes if cls.__name__ in ("NAType", "NaTType")}
+    has_only_numbers = all(_kind(cls) is numbers.Number for cls in classes - markers)
+    if classes == {float} or (has_only_numbers and not nan_is_null):
+        return markers  # with floats alone, Arrow finds the NaNs
+    return markers | {cls for cls in classes if issubclass(cls, _FLOATS)}
+
+
+def _with_none(values: Objects, markers: set[type]) -> Objects:
+    objects = np.fromiter(values, object, len(values))
+    for marker in markers:
+        is_null = np.fromiter(map(is_, map(type, objects), repeat(marker)), bool, len(objects))
+        if issubclass(marker, _FLOATS):
+            is_null[is_null] = np.isnan(objects[is_null].astype(float))
+        objects[is_null] = None
+    return objects
+
+
+def _kind(cls: type) -> Any:
+    return next((kind for kind in _KINDS if issubclass(cls, kind)), cls)
+
+
+def _one_kind(classes: set[type]) -> Any:
+    """Arrow would take some mixes and change their values: a time among dates loses its hour."""
+    if len(kinds := set(map(_kind, classes))) > 1:
+        names = " and ".join(sorted(cls.__name__ for cls in classes))
+        raise SchemaError(
+            f"mixes values of the types {names}. Give it one type (in pandas, with "
+            "pd.to_numeric(column, errors='coerce'), pd.to_datetime(column) or "
+            "column.astype('string')), or drop it."
+        )
+    return next(iter(kinds), None)
+
+
+def _from_scalars(values: Objects, classes: set[type], nan_is_null: bool) -> pa.Array:
+    if classes in ({np.datetime64}, {np.timedelta64}):  # Arrow takes only some of their units
+        return from_numpy(np.array(values, "M8" if np.datetime64 in classes else "m8"))
+    if classes and all(issubclass(cls, datetime.datetime) for cls in classes):
+        zones = list(map(attrgetter("tzinfo"), filter(None, values)))
+        if 0 < zones.count(None) < len(zones):
+            raise SchemaError(
+                "mixes times that have a time zone with times that have none. Give all of them "
+                "one (in pandas, with pd.to_datetime(column, utc=True))."
+            )
+    if sum(issubclass(cls, np.number) for cls in classes) > 1:  # Arrow refuses most such mixes
+        values = [value.item() if isinstance(value, np.number) else value for value in values]
+    # With 32-bit offsets, over 2 GiB would come as several arrays.
+    large = {str: pa.large_string(), bytes: pa.large_binary()}.get(_one_kind(classes))
     try:
-        array = pa.array(values, from_pandas=nan_is_null)
+        array = pa.array(values, large, from_pandas=nan_is_null)
     except OverflowError:
         if classes != {int}:
             raise
@@ -122,39 +190,39 @@ def from_objects(values: Sequence[Any] | NDArray[Any], *, nan_is_null: bool = Fa
     return array
 
 
-def _require_one_kind(values: Sequence[Any] | NDArray[Any], classes: set[type]) -> None:
-    """Arrow would take some mixes and change their values: a time among dates loses its hour."""
-    kinds = {next((kind for kind in _KINDS if issubclass(cls, kind)), cls) for cls in classes}
-    if len(kinds) > 1:
-        names = " and ".join(sorted(cls.__name__ for cls in classes))
-        raise SchemaError(
-            f"mixes values of the types {names}. Give it one type (in pandas, with "
-            "pd.to_numeric(column, errors='coerce'), pd.to_datetime(column) or "
-            "column.astype('string')), or drop it."
-        )
-    if classes and all(issubclass(cls, datetime.datetime) for cls in classes):
-        zones = list(map(attrgetter("tzinfo"), filter(None, values)))
-        if 0 < zones.count(None) < len(zones):
-            raise SchemaError(
-                "mixes times that have a time zone with times that have none. Give all of them "
-                "one (in pandas, with pd.to_datetime(column, utc=True))."
-            )
+def _from_dicts(rows: list[Any], nan_is_null: bool) -> pa.Array:
+    fields = {}
+    for name in dict.fromkeys(chain.from_iterable(rows)):
+        if not isinstance(name, str):
+            raise TypeError(f"the key {name!r} of a dict is not a string")
+        values = list(map(dict.get, rows, repeat(name)))
+        fields[name] = from_objects(values, nan_is_null=nan_is_null)
+    kind = pa.struct({name: field.type for name, field in fields.items()})
+    return assemble(kind, len(rows), None, [], list(fields.values()))
 
 
-def _from_rows(rows: Any, classes: set[type], nan_is_null: bool) -> pa.Array:
-    """An array or tensor for each row. Those of one dimension are lists, whatever their lengths."""
-    if any(issubclass(cls, torch.Tensor) for cls in classes):
+def _from_lists(rows: list[Any], nan_is_null: bool) -> pa.Array:
+    """A list, array or tensor for each row. Those of one dimension are lists of any length."""
+    if any(issubclass(cls, torch.Tensor) for cls in _classes(rows)):
         rows = [tensor_to_numpy(row) if isinstance(row, torch.Tensor) else row for row in rows]
-    if set(map(type, rows)) <= {np.ndarray, type(None)}:
-        present = list(filter(partial(is_not, None), rows))
-        shapes = set(map(attrgetter("shape"), present))
-        if set(map(len, shapes)) == {1} and len(set(map(attrgetter("dtype"), present))) == 1:
-            return pa.array(rows, from_pandas=nan_is_null)
-        if set(map(len, shapes)) != {1} and len(shapes) == 1 and len(present) == len(rows):
-            return from_numpy(np.stack(present))
-    # Arrow takes only arrays of one dimension, and an empty one would turn integers into floats.
-    lists = [row.tolist() if isinstance(row, np.ndarray) else row for row in rows]
-    return from_objects(lists, nan_is_null=nan_is_null)
+    join: Any = np.ma if np.ma.MaskedArray in _classes(rows) else np
+    if _are_alike(rows, 0) and rows[0].ndim != 1:
+        return from_numpy(join.stack(rows), nan_is_null=nan_is_null)
+    filled = list(filter(len, rows)) or rows  # an empty row's dtype says nothing
+    if _are_alike(filled, 1):
+        items = from_numpy(join.concatenate(filled), nan_is_null=nan_is_null)
+    else:
+        items = from_objects(list(chain.from_iterable(filled)), nan_is_null=nan_is_null)
+    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    return assemble_list(pa.large_list(items.type), None, offsets, items)
+
+
+def _are_alike(rows: list[Any], axis: int) -> bool:
+    """Whether they are all arrays of one dtype, with one shape from `axis` on."""
+    if not all(issubclass(cls, np.ndarray) for cls in _classes(rows)):
+        return False
+    forms = set(map(attrgetter("dtype", "shape"), rows))
+    return len({(dtype, shape[axis:]) for dtype, shape in forms}) == 1
 
 
 def copy_arrow(array: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:

@@ -42,7 +42,7 @@ def _convert(values: Any) -> pa.Array | pl.Series:
     if isinstance(values, range):
         return pa.array(np.arange(values.start, values.stop, values.step, dtype=np.int64))
     if isinstance(values, Sequence) and not isinstance(values, str | bytes):
-        return from_objects(values)
+        return from_objects(list(values))  # a lazy one is then read only once
     array = np.asanyarray(tensor_to_numpy(values) if isinstance(values, torch.Tensor) else values)
     if array.ndim == 0:
         remedy = "Make it dense with .toarray()" if hasattr(values, "toarray") else "Give a list"

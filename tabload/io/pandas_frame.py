@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tabload.errors import SchemaError
-from tabload.io.arrays import as_series, column_of, copy_arrow, from_numpy, from_objects
+from tabload.io.arrays import as_series, column_of, copy_arrow, from_numpy
 from tabload.table import frame_of
 
 
@@ -69,7 +70,7 @@ def from_series(column: Any) -> pa.Array | pl.Series:
     if isinstance(dtype, pd.CategoricalDtype):
         return _from_categorical(values)
     if isinstance(dtype, pd.SparseDtype):
-        return from_series(pd.Series(values.to_dense()))
+        return _from_sparse(values)
     if isinstance(dtype, pd.PeriodDtype):  # Arrow would keep only pandas' count of periods
         return from_series(values.to_timestamp())
     if isinstance(dtype, pd.StringDtype):  # text is never written in place
@@ -78,14 +79,17 @@ def from_series(column: Any) -> pa.Array | pl.Series:
         return pa.array(values.copy())
     if not isinstance(dtype, np.dtype) and not is_pandas(values, "arrays.NumpyExtensionArray"):
         return copy_arrow(pa.array(values, from_pandas=True))
-    values = np.asarray(values)
-    if dtype.kind == "f":
-        return pa.array(values.astype(values.dtype.newbyteorder("=")), from_pandas=True)
-    if dtype.kind == "O":
-        values = values.copy()
-        values[pd.isna(values)] = None
-        return from_objects(values, nan_is_null=True)
-    return from_numpy(values)
+    return from_numpy(np.asarray(values), nan_is_null=True)
+
+
+def _from_sparse(values: Any) -> pl.Series:
+    """`to_dense` would cast a missing fill value to an integer or a bool."""
+    pd = sys.modules["pandas"]
+    if not pd.isna(values.fill_value):
+        return as_series(from_series(pd.Series(values.to_dense())))
+    places = np.full(len(values), -1)
+    places[values.sp_index.indices] = np.arange(values.npoints)
+    return _gather(as_series(from_series(pd.Series(values.sp_values))), places)
 
 
 def _from_categorical(values: Any) -> pl.Series:
@@ -98,5 +102,9 @@ def _from_categorical(values: Any) -> pl.Series:
         known = pl.Series([], dtype=pl.String)
     if known.dtype == pl.String:
         known = known.cast(pl.Enum(known))
-    codes = values.codes
-    return known.gather(pl.Series(pa.array(codes.astype(np.uint32), mask=codes < 0)))
+    return _gather(known, values.codes)
+
+
+def _gather(values: pl.Series, places: NDArray[Any]) -> pl.Series:
+    """A negative place gives a null."""
+    return values.gather(pl.Series(pa.array(places.astype(np.uint32), mask=places < 0)))

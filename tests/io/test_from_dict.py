@@ -51,7 +51,11 @@ def test_tensors():
         (range(5, 0, -3), pl.Int64, [5, 2]),
         ([[1, 2], [3, 4]], pl.List(pl.Int64), [[1, 2], [3, 4]]),
         ([torch.ones(2), torch.ones(0)], pl.List(pl.Float32), [[1, 1], []]),
-        ([np.ones((1, 1)), np.ones((2, 1))], pl.List(pl.List(pl.Float64)), [[[1]], [[1], [1]]]),
+        ([torch.ones(1, 2), [], None], pl.List(pl.Array(pl.Float32, 2)), [[[1, 1]], [], None]),
+        ([{"k": torch.ones(1)}], pl.Struct({"k": pl.List(pl.Float32)}), [{"k": [1]}]),
+        ([np.ma.array([1, 2], mask=[0, 1])], pl.List(pl.Int64), [[1, None]]),
+        ([np.array([1], "u1"), np.array([-1], "i1")], pl.List(pl.Int64), [[1], [-1]]),
+        ([np.datetime64("2020-03-01"), None], pl.Date, [dt.date(2020, 3, 1), None]),
         (np.array(["é", "a\0b"]), pl.String, ["é", "a\0b"]),
         (np.array([["a", "b"]]), pl.Array(pl.String, 2), [["a", "b"]]),
         (np.array([b"a\0b"]), pl.Binary, [b"a\0b"]),
@@ -79,6 +83,15 @@ def test_each_kind_of_column(column, dtype, values):
 def test_what_is_no_column_is_named(column):
     with pytest.raises(SchemaError, match=r"^column 'bad' "):
         tl.from_dict({"bad": column})
+
+
+def test_lists_from_pandas_keep_their_missing_values():
+    frame = pd.DataFrame(
+        {"text": ["a", None], "at": pd.to_datetime(["2020", None]), "n": pd.array([1, None])}
+    )
+    found = tl.from_dict({name: column.tolist() for name, column in frame.items()})
+    assert found.to_polars().rows() == [("a", dt.datetime(2020, 1, 1), 1), (None, None, None)]
+    assert tl.from_dict({"x": [1, np.nan]}).to_polars()["x"].is_nan().to_list() == [False, True]
 
 
 def test_errors_say_what_to_do():
