@@ -6,12 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 
 import fsspec
+import polars as pl
 import pytest
 import s3fs
+from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow import fs
 from source_checks import assert_same_batches, write_numbers
 
@@ -58,7 +61,7 @@ CLIENTS = ["obstore", "http", "pyarrow", "s3fs", "fsspec http"]
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_an_epoch_survives_faults_and_an_outage(server, local, client, monkeypatch):
-    # On a busy machine, 128 at once would all outlast the short timeout, again and again.
+    # obstore ends a request at the timeout. On a busy machine, 128 at once would all outlast it.
     monkeypatch.setattr("tabload.io.remote.queue._MOST_REQUESTS", 16)
     mishaps = itertools.cycle([503, "cut", "stall", 500, "reset", "stall midway", 429])
     count, outage = itertools.count(), []
@@ -79,6 +82,40 @@ def test_an_epoch_survives_faults_and_an_outage(server, local, client, monkeypat
     )
     assert outage
     assert len(server.log) > 60
+
+
+class SlowFiles(MemoryFileSystem):
+    """A client without timeouts of its own. It has one file, and each read takes `seconds`."""
+
+    cachable = False
+
+    def __init__(self, seconds):
+        super().__init__()
+        self.store, self.seconds, self.reads, self.closing = {}, seconds, 0, threading.Event()
+        with self.open("/a", "wb") as file:
+            pl.DataFrame({"n": [1]}).write_parquet(file)
+
+    def cat_file(self, *arguments, **options):
+        self.reads += 1
+        self.closing.wait(self.seconds)
+        return super().cat_file(*arguments, **options)
+
+
+def test_an_answer_that_comes_after_its_timeout_is_used():
+    options = QUICK | {"timeout": "10ms", "retry_timeout": "20s"}
+    table = tl.scan_parquet("/a", filesystem=SlowFiles(0.1), storage_options=options)
+    assert table[:]["n"].tolist() == [1]
+
+
+def test_requests_that_never_end_do_not_pile_up():
+    files = SlowFiles(60)
+    options = {"timeout": "5ms", "retry_timeout": "400ms", "retry_init_backoff": 0}
+    try:
+        with pytest.raises(SourceError, match="timed out"):
+            tl.scan_parquet("/a", filesystem=files, storage_options=options)
+        assert files.reads < 10
+    finally:
+        files.closing.set()
 
 
 def test_a_stalled_request_is_sent_again_long_before_it_times_out(server, local):

@@ -24,6 +24,8 @@ _REPORTED_AFTER_SECONDS = 15
 # A request that takes this many times as long as any like it is sent once more, beside the first.
 _HEDGE_FACTOR = 4
 _HEDGE_SECONDS = 1.0
+# With this many attempts still running past their timeout, each further one waits twice as long.
+_MANY_LATE = 3
 
 _log = logging.getLogger("tabload")
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
@@ -46,8 +48,9 @@ class Retrier:
         """
         limits, retries, since = self._limits, 0, math.inf
         backoff = limits.retry_init_backoff
+        late: list[Future[T]] = []  # attempts that have timed out, but may yet answer
         while True:
-            attempt = self._attempt(request, nbytes)
+            attempt = _late_answer(late) or self._attempt(request, nbytes, late)
             if (error := attempt.exception()) is None:
                 self._has_answered = True
                 return attempt.result()
@@ -59,26 +62,34 @@ class Retrier:
                 raise self._failure(what, fault, retries, waited) from None
             self._report(what, fault, waited)
             pause(min(backoff * _jitter.uniform(0.5, 1), limits.retry_timeout - waited))
+            if len(late) >= _MANY_LATE:  # each holds a thread and a socket
+                left = since + limits.retry_timeout - time.monotonic()
+                wait_or_stop(late, min(limits.timeout * 2 ** len(late), left))
             backoff = min(backoff * limits.retry_base_multiplier, limits.retry_max_backoff)
             retries += 1
 
-    def _attempt(self, request: Callable[[], T], nbytes: int | None) -> Future[T]:
+    def _attempt(
+        self, request: Callable[[], T], nbytes: int | None, late: list[Future[T]]
+    ) -> Future[T]:
         """A finished future. The request has its own thread, since no client can be interrupted."""
         started, running = time.monotonic(), [in_background(request)]
         may_hedge = nbytes is not None and self._limits.max_retries > 0
         while (spent := time.monotonic() - started) < self._limits.timeout:
             if may_hedge and spent >= _HEDGE_SECONDS and self._is_overdue(nbytes or 0, spent):
                 may_hedge, running = False, [*running, in_background(request)]
-            wait_or_stop(running, min(_HEDGE_SECONDS, self._limits.timeout - spent))
+            wait_or_stop([*running, *late], min(_HEDGE_SECONDS, self._limits.timeout - spent))
+            if answer := _late_answer(late):
+                return answer
             for done in [future for future in running if future.done()]:
                 if done.exception() is None and len(running) == 1 and nbytes is not None:
                     self._recent.append((nbytes, time.monotonic() - started))
                 if done.exception() is None or len(running) == 1:
                     return done
                 running.remove(done)
-        late: Future[T] = Future()
-        late.set_exception(TimeoutError(f"timed out after {self._limits.timeout:g} s"))
-        return late
+        late += running
+        failed: Future[T] = Future()
+        failed.set_exception(TimeoutError(f"timed out after {self._limits.timeout:g} s"))
+        return failed
 
     def _is_overdue(self, nbytes: int, spent: float) -> bool:
         alike = sorted(took for size, took in self._recent.copy() if 2 * size >= nbytes)
@@ -110,3 +121,12 @@ class Retrier:
         if waited > _REPORTED_AFTER_SECONDS and now - self._reported_at > 60:
             self._reported_at = now
             _log.warning("tabload has been trying to %s for %.0f s: %s", what, waited, fault.detail)
+
+
+def _late_answer(late: list[Future[T]]) -> Future[T] | None:
+    """One that has succeeded after all. Those that have failed are removed."""
+    for done in [future for future in late if future.done()]:
+        if done.exception() is None:
+            return done
+        late.remove(done)
+    return None
