@@ -130,7 +130,7 @@ class Ragged:
         if not len(self.values):
             return padded
         begins = self.starts if keep == "first" else self.offsets[1:] - kept
-        carrier = SIGNED.get(self.values.dtype, self.values.dtype)
+        carrier = _SIGNED.get(self.values.dtype, self.values.dtype)
         values = self.values if carrier == self.values.dtype else self.values.view(carrier)
         items = values[(begins[:, None] + places).clamp(0, len(values) - 1)]
         real = (places >= 0) & (places < kept[:, None])
@@ -227,15 +227,15 @@ class Ragged:
 Ragged._starts = property(lambda ragged: ragged.starts, lambda ragged, _: None)
 
 #: torch cannot index wide unsigned tensors, so their bits are moved as signed ones.
-SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def take(tensor: torch.Tensor, rows: Choice) -> torch.Tensor:
     """Those rows of a tensor of any dtype."""
     if isinstance(rows, slice):
         return tensor[rows]
-    if tensor.dtype in SIGNED:
-        return tensor.view(SIGNED[tensor.dtype]).index_select(0, rows).view(tensor.dtype)
+    if tensor.dtype in _SIGNED:
+        return tensor.view(_SIGNED[tensor.dtype]).index_select(0, rows).view(tensor.dtype)
     return tensor.index_select(0, rows)
 
 

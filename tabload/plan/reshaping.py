@@ -36,7 +36,7 @@ def reshaped(name: str, array: pa.Array, shape: Shape) -> pa.Array:
     if shape[0] is None:
         raise wanted.failure(f"lists that are nested {depth} deep")
     sizes = [size for size in shape if size is not None]
-    offsets, numbers = flattened(array)
+    offsets, numbers = _flattened(array)
     nulls = null_mask(array)
     lengths = np.diff(offsets) if nulls is None else np.diff(offsets)[~nulls]
     wanted.check(lengths, math.prod(sizes), "a row of {} numbers")
@@ -45,7 +45,7 @@ def reshaped(name: str, array: pa.Array, shape: Shape) -> pa.Array:
     return with_null_rows(numbers, nulls)
 
 
-def flattened(array: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
+def _flattened(array: pa.Array) -> tuple[NDArray[np.int64], pa.Array]:
     """The offset of each row's first number, and the numbers. Null rows have none."""
     if not types.is_nested(array.type):
         return np.append(0, np.cumsum(array.is_valid().to_numpy(False))), array.drop_null()

@@ -18,11 +18,7 @@ from tabload.io import FrameSource
 from tabload.io.digest import column_digest
 from tabload.once import once
 from tabload.plan.chunks import Chunk, Operator, RowLimit
-from tabload.plan.expressions import (
-    Evaluator,
-    explained,
-    may_reorder,
-)
+from tabload.plan.expressions import Evaluator, explained, may_reorder
 from tabload.plan.outputs import Outputs
 from tabload.plan.planning import SelectPlan, plan_select, remembered
 from tabload.plan.scanner import collect

@@ -56,7 +56,7 @@ def conversion(
         recorded = extension_shape(dtype.ext_name(), (dtype.ext_metadata() or "").encode())
     if spark_vectors.is_vector(stored):
         assert isinstance(stored, pl.Struct)
-        return Conversion(name, asked or recorded, _innermost(stored.fields[-1].dtype))
+        return Conversion(name, asked or recorded or None, innermost(stored.fields[-1].dtype))
     if asked is None and recorded == CONFLICTING:
         raise SchemaError(
             f"column {name!r} has tensors of one shape in some files or datasets, and of another "
@@ -67,7 +67,7 @@ def conversion(
     if (shape := asked or recorded) is None:
         _check_tensors(name, dtype, stored, in_list=False)
         return None
-    element = _innermost(stored)
+    element = innermost(stored)
     if not (holds_numbers(element) or element == pl.Null):
         raise SchemaError(
             f"column {name!r} is {dtype}, but tl.tensor gives a shape only to lists or arrays of "
@@ -124,10 +124,10 @@ def _check_tensors(name: str, whole: pl.DataType, dtype: Any, in_list: bool) -> 
     if isinstance(dtype, pl.List) and not in_list:
         _check_tensors(name, whole, dtype.inner, True)
         return
-    if _fixed_size(dtype) is not None and holds_numbers(_innermost(dtype)):
+    if _fixed_size(dtype) is not None and holds_numbers(innermost(dtype)):
         return
     remedy = "Encode what is not a number, or pick the numeric fields"
-    if _fixed_size(dtype) is None and holds_numbers(element := _innermost(dtype)):
+    if _fixed_size(dtype) is None and holds_numbers(element := innermost(dtype)):
         remedy = (
             "Pass shape= if all rows have one. If only the inner lists have one length d, cast "
             f"it to pl.List(pl.Array(pl.{element.base_type()}, d)) first"
@@ -135,11 +135,11 @@ def _check_tensors(name: str, whole: pl.DataType, dtype: Any, in_list: bool) -> 
     raise SchemaError(f"tl.tensor cannot make tensors of column {name!r} ({whole}). {remedy}.")
 
 
-def _innermost(dtype: Any) -> pl.DataType:
+def innermost(dtype: Any) -> pl.DataType:
     while isinstance(dtype, pl.List | pl.Array):
         dtype = dtype.inner
-    innermost: pl.DataType = dtype
-    return innermost
+    item: pl.DataType = dtype
+    return item
 
 
 def _fixed_size(dtype: Any) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,8 @@ import torch
 
 from tabload.indices import positive
 from tabload.internals.polars import as_subclass, pipe_one
-from tabload.plan.tensors import conversion, unknown_size
+from tabload.plan.stacking import tight_stack
+from tabload.plan.tensors import conversion, innermost, unknown_size
 
 Expressions = str | pl.Expr | Iterable[str | pl.Expr]
 
@@ -53,7 +55,8 @@ class Term:
     def plain(self) -> pl.Expr:
         """The same values, for polars alone to compute."""
         if not self.stacked:
-            return _plain_part(*self.parts()[0], None)
+            [(expr, asked)] = self.parts()
+            return expr if asked is None else pipe_one(expr, partial(_plain_tensor, asked.shape))
         stacked = pl.concat_arr([_plain_part(*part, self.dtype) for part in self.parts()])
         return stacked if self.name is None else stacked.alias(self.name)
 
@@ -79,23 +82,32 @@ def _term_of(parts: Sequence[tuple[pl.Expr, AsTensor | None]], **options: Any) -
 
 
 def _plain_part(expr: pl.Expr, asked: AsTensor | None, element: pl.DataType | None) -> pl.Expr:
-    if asked is not None:
-        return pipe_one(expr, partial(_plain_tensor, asked.shape, element))
-    return expr if element is None else expr.cast(element)
+    if asked is None:
+        return expr if element is None else expr.cast(element)
+    shaped = pipe_one(expr, partial(_plain_tensor, asked.shape))
+    return pipe_one(shaped, partial(_flat, element))
 
 
-def _plain_tensor(
-    shape: tuple[int, ...] | None, element: pl.DataType | None, expr: pl.Expr, dtype: pl.DataType
-) -> pl.Expr:
+def _plain_tensor(shape: tuple[int, ...] | None, expr: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     name = expr.meta.output_name()
-    if (convert := conversion(name, dtype, shape, None)) is not None:
-        if convert.shape is None:
-            raise unknown_size(name)
-        dtype = convert.dtype
-        expr = expr.map_batches(convert, dtype, is_elementwise=True)
-    if element is None:
+    if (convert := conversion(name, dtype, shape, None)) is None:
         return expr
-    return expr.cast(pl.Array(element, dtype.shape) if isinstance(dtype, pl.Array) else element)
+    if convert.shape is None:
+        raise unknown_size(name)
+    return expr.map_batches(convert, convert.dtype, is_elementwise=True)
+
+
+def _flat(element: pl.DataType | None, expr: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    """An Array as a stack of its own, since a null one would null all of a `concat_arr` row."""
+    if not isinstance(dtype, pl.Array):
+        return _plain_part(expr, None, element)
+    element = innermost(dtype) if element is None else element
+    flat = pl.Array(element, math.prod(dtype.shape))
+    return expr.map_batches(partial(_stacked_alone, element), flat, is_elementwise=True)
+
+
+def _stacked_alone(element: pl.DataType, column: pl.Series) -> pl.Series:
+    return tight_stack(column.name, [column], [column.name], element)
 
 
 class _Marked(pl.Expr):
@@ -154,8 +166,8 @@ def stack(
         target = chosen.base_type()()
     parts: list[tuple[pl.Expr, AsTensor | None]] = []
     for term in terms:
-        # A stack in a stack gives its own columns, unless it casts them to another type first.
-        parts += term.parts() if term.dtype in (None, target) else [(term.plain(), None)]
+        # A stack in a stack gives its own columns, which it may cast to another type first.
+        parts += term.parts() if term.dtype in (None, target) else _cast_parts(term)
     return _mark(_term_of(parts, stacked=True, dtype=target))
 
 
@@ -203,7 +215,14 @@ def tensor(expr: str | pl.Expr, shape: int | Sequence[int] | None = None) -> pl.
     term, asked = _only(parse([expr]), "tensor"), AsTensor(_shape(shape))
     if shape is None and (term.stacked or isinstance(term, _TensorTerm)):
         return _mark(replace(term, arrow=False))
+    if term.stacked:
+        term = _term_of(_cast_parts(term), stacked=True, name=term.name)
     return _mark(_term_of([(term.plain(), asked)]))
+
+
+def _cast_parts(stack: Term) -> list[tuple[pl.Expr, AsTensor | None]]:
+    """A stack's parts in its type. They go through `tl.tensor`, since `cast` refuses an Array."""
+    return [(_plain_part(e, how or AsTensor(None), stack.dtype), None) for e, how in stack.parts()]
 
 
 def _only(terms: Sequence[Term], function: str) -> Term:

@@ -158,6 +158,23 @@ def test_a_stack_names_each_position_and_checks_casts():
         table.select(tl.stack("a", "e", dtype=torch.int8))[:]
 
 
+def test_a_stack_inside_a_stack_or_tensor_casts_arrays_and_keeps_what_is_beside_a_null(tmp_path):
+    table = table_of(n=[1, 2], e=pl.Series([[[3], [4]], None], dtype=pl.Array(pl.Int8, (2, 1))))
+    inner = tl.stack("e", "n", dtype=pl.Float32)
+    made = table.select(x=tl.stack(inner, "n", dtype=pl.Float64), y=tl.tensor(inner, (1, 3)))
+    assert made.stacks == {"x": ["e[0]", "e[1]", "n", "n"]}
+    assert values(made.cache(tmp_path)[:]) == [
+        {"x": [3, 4, 1, 1], "y": [[3, 4, 1]]},
+        {"x": ["nan", "nan", 2, 2], "y": [["nan", "nan", 2]]},
+    ]
+
+
+def test_concat_refuses_a_column_that_only_some_deliver_as_tensors():
+    table = table_of(a=[[{"n": 1}]])
+    with pytest.raises(SchemaError, match="as tensors by only one"):
+        tl.concat([table, table.select(tl.tensor("a"))])
+
+
 def test_each_shape_has_its_own_cache(tmp_path):
     table = table_of(a=[[1, 2]])
     for shape in [(2,), (1, 2), (2, 1)]:
