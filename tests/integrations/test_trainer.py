@@ -56,6 +56,23 @@ def test_a_resume_is_exact_and_replays_nothing(name, tmp_path):
     assert_exact_resumes(RESUMES[name](tmp_path))
 
 
+def test_a_checkpoint_from_the_middle_of_a_step_gives_its_batches_again(tmp_path):
+    class Preempted(table_trainer()):
+        def training_step(self, *args):
+            if self.state.global_step == 1:  # what a SIGTERM comes to
+                callbacks = self.callback_handler.callbacks
+                [manager] = [one.jit_manager for one in callbacks if hasattr(one, "jit_manager")]
+                manager.is_checkpoint_requested = True
+            return super().training_step(*args)
+
+    options = {"gradient_accumulation_steps": 2, "num_train_epochs": 1}
+    first = scenarios.train(Preempted, arguments(tmp_path, enable_jit_checkpoint=True, **options))
+    args = arguments(tmp_path, **options)
+    rest = scenarios.train(table_trainer(), args, tmp_path / "checkpoint-1")
+    assert rest["seen"][:2] == first["seen"][2:]
+    assert sorted(flat(first["seen"][:2] + rest["seen"])) == list(range(ROWS))
+
+
 def test_evaluate_and_predict_give_each_row_once_in_order(tmp_path):
     assert_each_row_once_in_order(scenarios.predicts(tmp_path))
 
