@@ -98,6 +98,7 @@ class SubsetSource(RowsOf):
     def __init__(self, parts: list[BatchSource], indices: Any) -> None:
         super().__init__(parts)
         self._indices = indices
+        self._identities: dict[str, str] = {}  # by the whole's, which differs for older state
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -113,8 +114,11 @@ class SubsetSource(RowsOf):
         return self._whole.frame(self._rows[from_either_end(keys, len(self))])
 
     def identity(self) -> str:
-        rows = integer_rows(self._indices).tobytes()
-        return identity_of_parts(len(self), [self._whole.identity()], rows)
+        # Kept, since it reads every index, and state may be saved at every step.
+        if (whole := self._whole.identity()) not in self._identities:
+            rows = integer_rows(self._indices).tobytes()
+            self._identities[whole] = identity_of_parts(len(self), [whole], rows)
+        return self._identities[whole]
 
     def as_table(self) -> Table | None:
         table = self._whole.as_table()

@@ -18,6 +18,7 @@ from tabload import kernels
 from tabload.hashing import derive_key, digest, hash_integers, unit_interval
 from tabload.indices import Rows, Selection, as_rows, positive
 from tabload.internals.torch import never_compiled
+from tabload.once import once
 from tabload.permutation import Permutation
 from tabload.sampling.orders import Order, RowSchedule, Schedule
 from tabload.sampling.shards import Segment
@@ -63,7 +64,12 @@ class OrderedBatchSampler(Sampler[list[int]], ABC):
                 f"the {type(self).__name__} was made for {self._rows:,} rows, but the dataset has "
                 f"{rows:,}. Give it one value for each row."
             )
-        return Order(self._schedule, self._identity)
+        return Order(self._schedule, lambda: self._known_identity)
+
+    @once
+    def _known_identity(self) -> str:
+        """Kept, since it reads a value for each row, and state may be saved at every step."""
+        return self._identity()
 
     def _segment(self, world: int, even: bool) -> Segment:
         return Segment(world, self._size, self._drop_last, even)
