@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import (
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
+from tabload.batch import Batch
 from tabload.batch_source import BatchSource
 from tabload.device import check_device
 from tabload.indices import positive
@@ -24,25 +33,38 @@ from tabload.loader.user_state import Resumables, has_state
 from tabload.loader.views import SamplerView
 from tabload.machine import rank_bytes, rank_cores
 from tabload.ranks import Group, Shard
-from tabload.remedies import describe, how_to_open, library
+from tabload.remedies import describe, how_to_open
 from tabload.sampling.samplers import OrderedBatchSampler
 from tabload.workers.depth import WORKER_BYTES
 from tabload.workers.process.start import choose_context
 
 _PREFETCH_SHARE = 1 / 8  # of this rank's free memory
-_NEVER_DATASETS = (str, os.PathLike, pl.LazyFrame, pa.Table, pa.RecordBatch)
+_RAW = (str, os.PathLike, Batch, dict, pl.DataFrame, pl.LazyFrame, pa.Table, pa.RecordBatch)
+_INDEXERS = ("__getbatch__", "__getitem__", "__getitems__")
+_ROW_SAMPLERS = (DistributedSampler, RandomSampler, SequentialSampler, WeightedRandomSampler)
 
 
-def refuse_raw_table(dataset: Any, by_row: bool, collates: bool) -> None:
-    """Refuse a frame, a table or a path, unless torch's way of indexing it may be what is meant."""
+def refuse_raw_table(dataset: Any, sampler: Any, stacks_items: bool) -> None:
+    """Refuse a frame, a table or a path, unless torch's way of indexing it may be what is meant.
+
+    `stacks_items` says that its items would go to torch's default collation.
+    """
+    kinds = (*_RAW, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+    kind = next((kind for kind in kinds if isinstance(dataset, kind)), None)
+    if kind is None or any(
+        getattr(type(dataset), name, None) is not getattr(kind, name, None) for name in _INDEXERS
+    ):
+        return  # a subclass that indexes in its own way is a dataset
+    by_row = (
+        sampler is None
+        or type(sampler) in _ROW_SAMPLERS
+        or isinstance(sampler, OrderedBatchSampler)
+    )
     if isinstance(dataset, dict):
-        is_raw = bool(dataset) and all(isinstance(name, str) for name in dataset)
-    elif isinstance(dataset, pl.DataFrame):
-        is_raw = not collates
-    else:
-        is_frame = library(dataset) == "pandas" and type(dataset).__name__ == "DataFrame"
-        is_raw = is_frame or isinstance(dataset, _NEVER_DATASETS)
-    if is_raw and by_row:
+        fails = by_row and bool(dataset) and all(isinstance(name, str) for name in dataset)
+    else:  # of the others, only a polars DataFrame gives a row for a number
+        fails = stacks_items or (by_row and kind is not pl.DataFrame)
+    if fails:
         raise TypeError(
             f"tl.DataLoader needs a dataset, not {describe(dataset)}. Make one with "
             f"{how_to_open(dataset)}."

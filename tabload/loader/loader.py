@@ -132,7 +132,8 @@ class DataLoader(torch.utils.data.DataLoader[_Item_co]):
             shuffle, window_rows, shard = inner.in_batch_sampler(shuffle, window_rows, shard)
         dataset, shuffle = datapipes.shuffle_pipe(dataset, shuffle)
         given = sampler if batch_sampler is None else batch_sampler
-        refuse_raw_table(dataset, by_row=given is None, collates=collate_fn is not None)
+        batched = batch_size is not None or batch_sampler is not None
+        refuse_raw_table(dataset, given, stacks_items=batched and collate_fn is None)
         iterable = is_iterable(dataset)
         if iterable and (shuffle or given is not None):
             raise ValueError(

@@ -1,6 +1,12 @@
 """Tools and wrappers that were written for torch's loader."""
 
+from collections import UserList
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from loader_datasets import FORKING, Stream, lists
@@ -11,6 +17,57 @@ import tabload as tl
 pytestmark = pytest.mark.filterwarnings(*FORKING)
 
 TABLE = tl.from_polars(pl.DataFrame({"a": range(6), "b": range(10, 16)}))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sampler": data.WeightedRandomSampler([1, 1], 2)},
+        {"batch_sampler": tl.WeightedBatchSampler([1, 1], 2)},
+    ],
+    ids=["plain", "torch's sampler", "our sampler"],
+)
+def test_a_raw_table_is_refused_whatever_the_sampler(options):
+    class Frame(pd.DataFrame):
+        pass
+
+    kinds = {
+        "from_pandas": [pd.DataFrame, Frame],
+        "from_polars": [pl.DataFrame, pl.LazyFrame],
+        "from_arrow": [pa.table, pa.record_batch],
+        "from_dict": [dict, tl.Batch],
+        "scan_parquet": [lambda _: "a.parquet", lambda _: Path("a")],
+    }
+    for call, makers in kinds.items():
+        for make in makers:
+            with pytest.raises(TypeError, match=call):
+                tl.DataLoader(make({"a": [1, 2]}), **options)
+
+
+def test_a_raw_table_that_torch_can_load_is_not_refused():
+    class Columns(dict):
+        def __getitem__(self, row):
+            return self.get("a")[row]
+
+    columns = {"a": [5, 6]}
+    assert lists(tl.DataLoader(Columns(columns, b=[7, 8]), 2)) == [[5, 6]]
+    assert [row.item() for row in tl.DataLoader(pl.DataFrame(columns), None)] == [5, 6]
+    for table in pd.DataFrame(columns), pa.table(columns):
+        assert [*map(len, tl.DataLoader(table, None, sampler=[slice(0, 2)]))] == [2]
+
+
+def test_saving_state_at_every_step_reads_a_subsets_indices_once():
+    class Indices(UserList):
+        reads = 0
+
+        def __array__(self, *_, **__):
+            self.reads += 1
+            return np.array(self.data)
+
+    loader = tl.DataLoader(data.Subset(TABLE, indices := Indices([4, 2, 0])), num_workers=0)
+    reads = [loader.state_dict() and indices.reads for _ in loader]
+    assert reads == [reads[0]] * 3 != [0] * 3
 
 
 def test_the_class_is_generic():
