@@ -14,7 +14,7 @@ from tabload.internals.torch import is_profiling
 from tabload.machine import format_bytes
 from tabload.waiting import Waits
 
-STAGES = ("read", "transform", "gather", "copy")
+_STAGES = ("read", "transform", "gather", "copy")
 
 _WORTH_MENDING = 0.05
 _FOR_A_STORE = (
@@ -109,7 +109,7 @@ class Meter:
         self.remedies: Mapping[str, tuple[str, str]] = {}  # by stage: the cause, what to change
         self._stores: dict[Waits, float] = {}  # each with its seconds before this epoch
         self._store_seconds = 0.0
-        self._workers = dict.fromkeys(STAGES, 0.0)
+        self._workers = dict.fromkeys(_STAGES, 0.0)
         self._unmarked: set[str] = set()
         self._held = self._most_held = self._rows = self._batches = 0
         self._sizes: list[int] = []
@@ -156,7 +156,7 @@ class Meter:
     def report(self, batches: int) -> Stats:
         seconds = (self.ended or perf_counter()) - self.started
         rows = self._rows + sum(self._sizes[: batches - self._batches])
-        stages = {stage: self._workers[stage] + self.seconds.get(stage, 0.0) for stage in STAGES}
+        stages = {stage: self._workers[stage] + self.seconds.get(stage, 0.0) for stage in _STAGES}
         waited = min(self.seconds.get("wait", 0.0) / seconds, 1.0)
         store = min(self._store_seconds, seconds)
         if not batches:

@@ -6,7 +6,6 @@ is a range of positions, and loads what each source draws there (`mix_windows.py
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -19,7 +18,7 @@ from tabload.sampling.draws import Draws
 from tabload.sampling.interleaving import Draw, Interleaving
 from tabload.sampling.mix_windows import Blocks, InOrder, Loading, Scattered, Whole
 from tabload.sampling.orders import Order, RowSchedule, Schedule
-from tabload.sampling.shards import Segment, shard_span
+from tabload.sampling.shards import Segment
 from tabload.sampling.windows import Window, WindowSchedule, block_layout, default_window_rows
 
 #: A source's row groups' offsets, whether they are seekable, and its row bytes.
@@ -124,11 +123,8 @@ class _Windows(WindowSchedule):
         rank: int,
         rows: Callable[[int, int], Selection] | None,
     ) -> None:
-        total, world = interleaving.total, segments[0].world
-        super().__init__(total, segments, rank, rows or self._rows_at)
+        super().__init__(interleaving.total, segments, rank, rows)
         self._interleaving, self._make_plan = interleaving, plan
-        # The ranks that began the epoch fix its windows, whoever finishes it.
-        self._shards = [shard_span(total, world, r)[0] for r in range(world)] + [total]
 
     @once
     def _plan(self) -> _Plan:
@@ -144,8 +140,7 @@ class _Windows(WindowSchedule):
         return lru_cache(2)(partial(_whole_window, self._interleaving, self._plan[1]))
 
     def _window(self, start: int, stop: int) -> Window:
-        shard = bisect_right(self._shards, start)
-        low, high = self._shards[shard - 1 : shard + 1]
+        low, high = self._shard_at(start)
         # Windows of equal size, so that the last is as well mixed as the others.
         count = -(-(high - low) // self.window_rows)
         size = -(-(high - low) // count)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -110,6 +110,22 @@ def _rows_in(size: int, row_bytes: float) -> int:
 class WindowSchedule(RowSchedule, ABC):
     """A schedule whose rows can be streamed, a window at a time."""
 
+    def __init__(
+        self,
+        total: int,
+        segments: Sequence[Segment],
+        rank: int,
+        rows: Callable[[int, int], Selection] | None = None,
+    ) -> None:
+        super().__init__(total, segments, rank, rows or self._rows_at)
+        # The ranks that began the epoch fix its windows, whoever finishes it.
+        world = segments[0].world
+        self._shards = [shard_span(total, world, r)[0] for r in range(world)] + [total]
+
+    def _shard_at(self, position: int) -> Span:
+        after = bisect_right(self._shards, position)
+        return self._shards[after - 1], self._shards[after]
+
     @property
     @abstractmethod
     def window_rows(self) -> int: ...
@@ -140,21 +156,17 @@ class _TableWindows(WindowSchedule):
         segments: Sequence[Segment],
         rank: int,
     ) -> None:
-        rows = int(blocks[-1])
-        super().__init__(rows, segments, rank, self._rows_at)
+        super().__init__(int(blocks[-1]), segments, rank)
         self._streams, self._window_rows, self._key = streams, window_rows, key
         self._sequence = shuffled_blocks(blocks, *key)
-        # The ranks that began the epoch fix its windows, whoever finishes it.
-        world = segments[0].world
-        self._shards = [shard_span(rows, world, r)[0] for r in range(world)] + [rows]
 
     @property
     def window_rows(self) -> int:
         return self._window_rows
 
     def _window(self, start: int, stop: int) -> Window:
-        i, count = bisect_right(self._shards, start) - 1, self._streams
-        base, length = self._shards[i], self._shards[i + 1] - self._shards[i]
+        base, end = self._shard_at(start)
+        length, count = end - base, self._streams
         streams = [shard_span(length, count, stream) for stream in range(count)]
         windows = -(-streams[0][1] // (self.window_rows // count))
 

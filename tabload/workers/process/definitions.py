@@ -51,7 +51,7 @@ def reduce_definition(definition: Any) -> Any:
     return _resolve, (key_of(definition), _copies[definition])
 
 
-def main_is_rerun() -> bool:
+def _main_is_rerun() -> bool:
     """Whether multiprocessing can run the main module again in a fresh process."""
     main = sys.modules["__main__"]
     if name := getattr(getattr(main, "__spec__", None), "name", None):
@@ -65,7 +65,7 @@ def found_in_main(definition: Any) -> bool:
     return (
         definition.__module__ == "__main__"
         and _has_name(definition)
-        and main_is_rerun()
+        and _main_is_rerun()
         and definition.__qualname__.partition(".")[0] not in _guarded_names(sys.modules["__main__"])
     )
 

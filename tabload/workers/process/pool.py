@@ -74,9 +74,8 @@ class _RunningPool:
     def __init__(self, work: WorkerSetup, num_workers: int, context: BaseContext) -> None:
         self.workers: list[RemoteWorker] = []
         self._pid = os.getpid()
-        self._work: WorkerSetup | None = (
-            work  # its semaphores must exist until every worker has them
-        )
+        # Held because its semaphores must exist until every worker has them.
+        self._work: WorkerSetup | None = work
         self._stopping = False
         self._sender: threading.Thread | None = None
         self._launcher: threading.Thread | None = None
