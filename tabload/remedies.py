@@ -14,7 +14,8 @@ _CALLS = {
     ("builtins", "dict"): "tl.from_dict(columns)",
 }
 _CALLS_BY_SUFFIX = {
-    (".csv", ".tsv"): "tl.from_polars(pl.scan_csv(path))",
+    (".csv",): "tl.from_polars(pl.scan_csv(path))",
+    (".tsv",): 'tl.from_polars(pl.scan_csv(path, separator="\\t"))',
     (".jsonl", ".ndjson"): "tl.from_polars(pl.scan_ndjson(path))",
     (".json",): "tl.from_polars(pl.read_json(path))",
     (".arrow", ".feather", ".ipc"): "tl.scan_ipc(path)",
@@ -24,7 +25,7 @@ _CALLS_BY_SUFFIX = {
 def how_to_open(thing: object) -> str | None:
     """Such as "tl.from_pandas(frame)". It goes by names, so that no library need be imported."""
     if isinstance(thing, str | os.PathLike):
-        path = os.fsdecode(thing).lower()
+        path = os.fsdecode(thing).lower().removesuffix(".gz").removesuffix(".zst")
         calls = (call for suffixes, call in _CALLS_BY_SUFFIX.items() if path.endswith(suffixes))
         return next(calls, "tl.scan_parquet(path)")
     known = (_CALLS.get((_library(cls), cls.__name__)) for cls in type(thing).__mro__)

@@ -20,6 +20,8 @@ from tabload.dataset.range_index import warn_of_range_index
 from tabload.dataset.sliding import Sliding
 from tabload.dataset.source import TableSource
 from tabload.indices import checked_rows, from_either_end, is_integer, positive
+from tabload.integrations.readers import refuse_row_collator
+from tabload.internals.cpython import calling_frame
 from tabload.internals.torch import never_compiled
 from tabload.plan.concat import Concat
 from tabload.plan.expressions import selector
@@ -551,6 +553,7 @@ class TableDataset(Dataset[Batch]):
 
     def __getitems__(self, indices: Any) -> Batch:
         """For torch's own DataLoader, with a `collate_fn` that returns its argument."""
+        refuse_row_collator(calling_frame())
         return self.__getbatch__(indices)
 
     @property

@@ -4,6 +4,7 @@ They rebuild a loader from its attributes and offer no hook for doing so. All th
 reads from anyone else's is the function that makes them, so it is looked up on the stack.
 """
 
+import sys
 import warnings
 from types import FrameType
 from typing import Any
@@ -17,6 +18,7 @@ from tabload.integrations.versions import LIGHTNING, TESTED, warn_if_untested
 WATCHED = frozenset({"dataset", "sampler", "batch_sampler", "__dict__"})
 
 _TRAINER = "transformers.trainer"
+_ROW_COLLATORS = ("RemoveColumnsCollator", "DefaultDataCollator", "default_data_collator")
 _TRAINER_REMEDY = (
     "Override the Trainer's get_resumed_dataloader to load the loader's state, as TableTrainer "
     "does in tabload's docs/frameworks.md."
@@ -40,6 +42,24 @@ def answer(loader: Any, name: str, value: Any, reader: FrameType) -> Any:
     elif module == _TRAINER and reader.f_code.co_name == "evaluation_loop":
         _check_trainer_evaluation()
     return value
+
+
+def refuse_row_collator(caller: FrameType) -> None:
+    """Raise if torch's loader is fetching a table's batch for a stock Trainer, which wants rows."""
+    if "transformers" not in sys.modules:
+        return
+    while caller.f_code.co_name == "__getitems__" and caller.f_back:  # a Subset's
+        caller = caller.f_back
+    if caller.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
+        return
+    collate = getattr(caller.f_locals.get("self"), "collate_fn", None)
+    name = getattr(collate, "__name__", type(collate).__name__)
+    if name in _ROW_COLLATORS and str(collate.__module__).startswith("transformers."):
+        raise TypeError(
+            f"a table gives whole batches, but transformers' {name} expects a list of rows. Use "
+            "the TableTrainer in tabload's docs/frameworks.md, and a data_collator, if any, that "
+            "takes a whole batch."
+        )
 
 
 def _check_accelerate(loader: Any, caller: FrameType | None) -> None:

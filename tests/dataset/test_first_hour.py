@@ -154,6 +154,7 @@ def test_a_missing_column_is_a_short_error(mistake):
         ({"id": [1]}, "from_dict"),
         ("data/flights", "scan_parquet"),
         ("adult.CSV", "scan_csv"),
+        ("adult.tsv.gz", r"scan_csv\(path, separator="),
     ],
 )
 def test_the_call_to_use_is_named(given, call):

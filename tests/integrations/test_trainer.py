@@ -103,6 +103,14 @@ def test_a_resume_without_the_recipe_names_the_method_to_override(tmp_path, tran
         Plain(Model(), args, train_dataset=items).train(checkpoint)
 
 
+@pytest.mark.parametrize("removes", [True, False])
+def test_a_stock_trainer_is_pointed_to_the_recipe(tmp_path, transformers, removes):
+    args = arguments(tmp_path, remove_unused_columns=removes)
+    for dataset in table(), torch.utils.data.Subset(table(), range(9)):
+        with pytest.raises(TypeError, match=r"list of rows.*TableTrainer"):
+            transformers.Trainer(Model(), args, train_dataset=dataset).train()
+
+
 def test_predicting_from_a_loader_warns_only_on_several_ranks(tmp_path, monkeypatch):
     assert scenarios.predicts_from_a_loader(tmp_path) == {"ids": [*range(ROWS)], "warnings": []}
     monkeypatch.setattr("tabload.ranks.group_size", lambda: 2)
