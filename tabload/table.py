@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import polars as pl
 
+from tabload.batch.columns import Marks
 from tabload.batch.shapes import Shape
 from tabload.indices import Rows
 from tabload.waiting import Waits
@@ -198,9 +199,8 @@ class Source(Table):
         return ()
 
 
-def arrow_columns(metadata: Mapping[str, ColumnMetadata]) -> set[str]:
-    """The columns that are delivered as Arrow arrays and not as tensors."""
-    return {name for name, column in metadata.items() if column.arrow}
+def marks_of(metadata: Mapping[str, ColumnMetadata]) -> Marks:
+    return {n: "arrow" if m.arrow else "tensor" for n, m in metadata.items() if m.arrow or m.tensor}
 
 
 def gather_frame(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:

@@ -80,7 +80,7 @@ def _permutation(kind: pa.DataType) -> list[int]:
 
 
 def _in_logical_order(storage: pa.Array, kind: pa.FixedShapeTensorType) -> pa.Array:
-    order, size = _permutation(kind), storage.type.list_size
+    order = _permutation(kind)
     if order != np.argsort(order).tolist():
         warnings.warn(
             f"a tensor column has the permutation {order}, which is read as Arrow's specification "
@@ -88,7 +88,21 @@ def _in_logical_order(storage: pa.Array, kind: pa.FixedShapeTensorType) -> pa.Ar
             "column, write it again from np.ascontiguousarray(values).",
             stacklevel=2,
         )
-    places = np.arange(size).reshape(kind.shape).transpose(order).ravel()
+    return _rearranged(storage, _logical_places(kind))
+
+
+def in_stored_order(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """A canonical array as an extension type stores it, with a tensor's permutation undone."""
+    return _rearranged(array, np.argsort(_logical_places(kind))) if _permutation(kind) else array
+
+
+def _logical_places(kind: pa.FixedShapeTensorType) -> NDArray[np.int64]:
+    places = np.arange(kind.storage_type.list_size, dtype=np.int64)
+    return places.reshape(kind.shape).transpose(_permutation(kind)).ravel()
+
+
+def _rearranged(storage: pa.Array, places: NDArray[np.int64]) -> pa.Array:
+    size = len(places)
     items = fixed_items(storage).take((np.arange(len(storage))[:, None] * size + places).ravel())
     return assemble(storage.type, len(storage), null_mask(storage), [], [items])
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -24,6 +24,8 @@ from tabload.errors import NullValueError, SchemaError
 
 Array = NDArray[Any]
 Locate = Callable[[int], str | None]  # a row's file, for error messages
+#: The columns that `tl.arrow` or `tl.tensor` has taken out of the usual rules.
+Marks = Mapping[str, Literal["arrow", "tensor"]]
 
 OLDEST = pl.CompatLevel.oldest()
 _NOT_IN_ARROW = (pl.Object, pl.Int128, pl.UInt128)
@@ -139,7 +141,7 @@ def _fields(name: str, dtype: Any) -> Iterator[tuple[str, Any]]:
 
 def convert_table(
     table: pl.DataFrame | pa.Table | pa.RecordBatch,
-    untouched: Collection[str] = (),
+    marks: Marks | None = None,
     locate: Locate = nowhere,
 ) -> dict[str, Column]:
     if isinstance(table, pl.DataFrame):
@@ -147,30 +149,31 @@ def convert_table(
     arrays = dict(zip(table.column_names, map(canonical, table.columns), strict=True))
     if len(arrays) < table.num_columns:
         raise SchemaError(f"columns share a name: {table.column_names}. Rename them.")
-    return convert_arrays(arrays, untouched, locate)
+    return convert_arrays(arrays, marks or {}, locate)
 
 
 def convert_arrays(
-    arrays: Mapping[str, pa.Array], untouched: Collection[str], locate: Locate
+    arrays: Mapping[str, pa.Array], marks: Marks, locate: Locate
 ) -> dict[str, Column]:
     """Convert canonical arrays. The results may be read-only views of them."""
     return {
-        name: array if name in untouched else _convert(name, array, locate)
+        name: array if marks.get(name) == "arrow" else _convert(name, array, locate, name in marks)
         for name, array in arrays.items()
     }
 
 
-def _convert(name: str, array: pa.Array, locate: Locate) -> Column:
+def _convert(name: str, array: pa.Array, locate: Locate, nested_lists: bool) -> Column:
+    """With `nested_lists`, lists of arrays and of structs become tensors too."""
     kind = array.type
     if is_number(element(kind)[0]):
         return _numbers(name, array, None, locate)
-    if types.is_large_list(kind) and is_number(kind.value_type):
+    if types.is_large_list(kind) and (nested_lists or is_number(kind.value_type)):
         offsets, items = list_parts(array)
 
         def locate_item(item: int) -> str | None:
             return locate(int(np.searchsorted(offsets, item, "right")) - 1)
 
-        return Lists(_numbers(name, items, None, locate_item), offsets)
+        return _listed(_convert(name, items, locate_item, False), offsets)
     if types.is_struct(kind) and kind.num_fields:
         if kind.names == SPARK_VECTOR and array.flatten()[1].null_count:
             raise NullValueError(
@@ -179,10 +182,17 @@ def _convert(name: str, array: pa.Array, locate: Locate) -> Column:
                 f"tl.tensor({name!r}), as Spark's vector_to_array would."
             )
         return {
-            field.name: _convert(f"{name}.{field.name}", child, locate)
+            field.name: _convert(f"{name}.{field.name}", child, locate, nested_lists)
             for field, child in zip(kind, array.flatten(), strict=True)
         }
     return array
+
+
+def _listed(items: Column, offsets: NDArray[np.int64]) -> Column:
+    """A list of structs becomes a dict of lists."""
+    if isinstance(items, dict):
+        return {name: _listed(child, offsets) for name, child in items.items()}
+    return Lists(items, offsets)
 
 
 def _numbers(

@@ -13,7 +13,7 @@ from tabload.errors import NullValueError, SchemaError
 from tabload.machine import available_bytes
 from tabload.plan.expressions import column
 from tabload.plan.terms import arrow, stack
-from tabload.table import arrow_columns
+from tabload.table import marks_of
 
 # Far beyond any processor's caches, so that more rows would not change the rates.
 _MOST_BYTES = 1 << 30
@@ -25,7 +25,7 @@ _NAMES_SHOWN = 5
 def sample(dataset: TableDataset, seconds: float) -> tuple[TableDataset, list[str]]:
     """The first rows that fit in memory and can be read in `seconds`, and what was changed."""
     total, schema = len(dataset), dataset.schema
-    untouched = arrow_columns(dataset._table.metadata)
+    marked = set(marks_of(dataset._table.metadata))
     room = min(_MOST_BYTES, available_bytes() * _SHARE_OF_FREE)
     deadline = time.perf_counter() + seconds
     rows, reason, nulls = 0, "", set[str]()
@@ -33,7 +33,7 @@ def sample(dataset: TableDataset, seconds: float) -> tuple[TableDataset, list[st
         width = max(frame.estimated_size() / frame.height, 1)
         fitting = frame.head(max(int(room / width), 1))
         rows, room = rows + fitting.height, room - fitting.height * width
-        nulls |= blocking_nulls(fitting, untouched | nulls)
+        nulls |= blocking_nulls(fitting, marked | nulls)
         if room < width or time.perf_counter() > deadline:
             reason = "memory" if room < width else "time"
             break

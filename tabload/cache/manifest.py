@@ -72,6 +72,8 @@ class Manifest:
             "columns": [
                 {"name": name, "type": str(dtype), "arrow": column.arrow, "stacked": column.stacked}
                 | ({"pandas_index": column.pandas_index} if column.pandas_index else {})
+                | ({"tensor": True} if column.tensor else {})
+                | ({} if column.shape is None else {"shape": column.shape})
                 for name, dtype in self.schema.items()
                 for column in [self.metadata.get(name, ColumnMetadata())]
             ],
@@ -99,10 +101,7 @@ class Manifest:
                 map(SEGMENT_NAME.fullmatch, segments)
             ):
                 raise ValueError("it names a file that is not a cache's")
-            metadata = {
-                c["name"]: ColumnMetadata(c["arrow"], tuple(c["stacked"]), c.get("pandas_index"))
-                for c in content["columns"]
-            }
+            metadata = {column["name"]: _metadata(column) for column in content["columns"]}
             return cls(
                 content["key"],
                 content["rows"],
@@ -114,6 +113,16 @@ class Manifest:
                 segments,
                 content.get("mask_rows", ()),
             )
+
+
+def _metadata(column: dict[str, Any]) -> ColumnMetadata:
+    return ColumnMetadata(
+        column["arrow"],
+        tuple(column["stacked"]),
+        column.get("pandas_index"),
+        column.get("tensor", False),
+        tuple(column["shape"]) if "shape" in column else None,
+    )
 
 
 @lru_cache(4)  # an entry's segments all have the same

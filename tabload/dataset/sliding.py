@@ -23,7 +23,7 @@ from tabload.store.memory import materialise
 from tabload.store.sliding import MASK, Runs, SlidingStore
 from tabload.store.table import Stored
 from tabload.store.views import in_records
-from tabload.table import ColumnMetadata, arrow_columns
+from tabload.table import ColumnMetadata, marks_of
 
 
 @dataclass(eq=False, repr=False)
@@ -55,7 +55,7 @@ class Sliding(Step):
                 raise missing_column(f"there is no column {name!r} for sliding", before)
         schema = dict(before)
         for name in (name for name in before if name not in (*self.by, *self.static)):
-            if not _is_tensor(before[name]) or name in arrow_columns(metadata):
+            if not _is_tensor(before[name]) or name in marks_of(metadata):
                 raise SchemaError(
                     f"column {name!r} ({before[name]}) is not delivered as a tensor, so it cannot "
                     "slide. Encode it, list it in static= to keep the last row's value, or leave "

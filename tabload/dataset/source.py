@@ -26,7 +26,7 @@ from tabload.machine import available_bytes, format_bytes
 from tabload.plan.pushdown import unpruned
 from tabload.store.table import Stored
 from tabload.store.views import in_records, in_stores, stored_as
-from tabload.table import ColumnMetadata, Table, arrow_columns
+from tabload.table import ColumnMetadata, Table, marks_of
 from tabload.waiting import Waits
 
 _MAPPED_BYTES = 128 << 20
@@ -94,8 +94,8 @@ class TableSource(BatchSource):
                 self._unforgotten = 0
                 stored.store.forget(0, stored.store.rows)
             return group
-        table, untouched = self.table, arrow_columns(self.table.metadata)
-        columns = convert_table(self.frame(rows), untouched, lambda i: table.locate(int(rows[i])))
+        table, marks = self.table, marks_of(self.table.metadata)
+        columns = convert_table(self.frame(rows), marks, lambda i: table.locate(int(rows[i])))
         return BatchGroup(columns, sizes, allocate)
 
     def frame(self, keys: Any) -> pl.DataFrame:

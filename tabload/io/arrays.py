@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from tabload.batch.canonical import assemble, assemble_list
+from tabload.batch.shapes import field_shape
 from tabload.errors import SchemaError
 from tabload.io.convert import frame_from_arrow
 
@@ -57,7 +58,11 @@ def column_of(name: str, convert: Callable[[Any], pa.Array | pl.Series], values:
 def as_series(array: pa.Array | pl.Series) -> pl.Series:
     if isinstance(array, pl.Series):
         return array
-    return frame_from_arrow(pa.table([array], [""])).to_series()
+    table = pa.table([array], [""])
+    series, shape = frame_from_arrow(table).to_series(), field_shape(table.field(0))
+    if shape and isinstance(array.type, pa.FixedShapeTensorType):
+        return series.reshape((len(series), *filter(None, shape)))
+    return series
 
 
 def from_numpy(values: NDArray[Any], *, nan_is_null: bool = False) -> pa.Array:

@@ -108,9 +108,9 @@ def apply_expressions(
     seconds: dict[str, float],
 ) -> BatchGroup:
     with timed(seconds, "transform"):
-        frame, untouched = expressions.apply(frame)
+        frame, marks = expressions.apply(frame)
         sizes = sizes if len(sizes) > 1 else [frame.height]
-        return BatchGroup(convert_table(frame, untouched), sizes, allocate)
+        return BatchGroup(convert_table(frame, marks), sizes, allocate)
 
 
 def apply_functions(transform: Transform, result: FetchResult) -> FetchResult:

@@ -21,7 +21,7 @@ from tabload.plan.stacking import tighten
 from tabload.sampling.shards import Span, Spans
 from tabload.store.layout import Layout, Part
 from tabload.store.packing import arrow_batches
-from tabload.table import Table, arrow_columns, pick
+from tabload.table import Table, marks_of, pick
 
 # A long first scan begins with this much, and doubles, so that the first batch comes early.
 _FIRST_BYTES = 2 << 20
@@ -44,13 +44,13 @@ class SlicedChunks:
         self, table: Table, spans: list[Span], max_rows: int | None, workers: int, meter: Meter
     ) -> None:
         self.table, self._spans, self._meter = table, spans, meter
-        self.columns, self.untouched = table.schema.names(), arrow_columns(table.metadata)
+        self.columns, self.marks = table.schema.names(), marks_of(table.metadata)
         self._row_bytes = max(table.row_bytes(self.columns), 1)
         #: The columns that may have views, each with the part that holds its numbers.
         self.leaves = {
             name: (part, leaf)
             for name, part in Layout(table.schema).columns.items()
-            if name not in self.untouched and (leaf := part.numbers()) is not None
+            if name not in self.marks and (leaf := part.numbers()) is not None
         }
         self._scanner = Scanner(workers and workers + 1)  # last, since it starts threads
         self._max_rows = -(-(max_rows or sys.maxsize) // (self._scanner.threads + 1))  # in a scan
@@ -158,7 +158,7 @@ class _Slices:
             made[name] = Blank((len(keys), *element(part.type)[1]), leaf.dtype)
         if others := [name for name, column in made.items() if column is None]:
             frame = self._frame(keys, others)
-            columns = convert_table(frame, loads.untouched, lambda i: loads.locate(keys[i]))
+            columns = convert_table(frame, loads.marks, lambda i: loads.locate(keys[i]))
             made |= _unshared(columns)
         group = BatchGroup(made, sizes, allocate)
         for chunk, start, stop in self._parts(keys):

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 
 import polars as pl
 
+from tabload.batch.columns import Marks
 from tabload.forking import require_polars
 from tabload.plan.expressions import explained, is_row_wise, is_unseeded
 from tabload.plan.outputs import Outputs
 from tabload.plan.stacking import tighten
 from tabload.plan.terms import parse
-from tabload.table import ColumnMetadata, by_name
+from tabload.table import ColumnMetadata, by_name, marks_of
 
 
 class BatchExpressions:
@@ -42,13 +43,11 @@ class BatchExpressions:
             resolved = self._resolved = schema, outputs
         return resolved[1]
 
-    def apply(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
-        """The new frame, and the columns of it that are to stay Arrow."""
+    def apply(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, Marks]:
         require_polars()
         outputs = self.outputs(frame.schema)
         with explained(lambda: None):
             keys = outputs.evaluator.outputs.names()
             computed = by_name(outputs.evaluator.evaluate(frame, keys)) if keys else {}
             result = outputs.assemble(frame, computed, outputs.schema.names())
-        untouched = [name for name, column in outputs.metadata.items() if column.arrow]
-        return tighten(result, outputs.schema), untouched
+        return tighten(result, outputs.schema), marks_of(outputs.metadata)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tabload import kernels
 from tabload.batch.allocation import Allocate
-from tabload.batch.columns import Locate
+from tabload.batch.columns import Locate, Marks
 from tabload.batch.group import BatchGroup
 from tabload.indices import Rows
 from tabload.plan.join import Join
@@ -61,13 +61,13 @@ class LinkedStore(Store):
         self,
         rows: Rows,
         columns: Mapping[str, str],
-        untouched: Collection[str],
+        marks: Marks,
         sizes: Sequence[int],
         allocate: Allocate,
         locate: Locate,
     ) -> BatchGroup:
         groups = [
-            store.gather(own_rows, names, untouched, sizes, allocate, locate)
+            store.gather(own_rows, names, marks, sizes, allocate, locate)
             for store, own_rows, names in self._sides(rows, columns)
         ]
         return BatchGroup.side_by_side(groups, list(columns), sizes)

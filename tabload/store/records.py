@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from tabload.batch.columns import (
     Column,
     Lists,
     Locate,
+    Marks,
     convert_arrays,
     element,
 )
@@ -94,13 +95,13 @@ class Store:
         self,
         rows: Rows,
         columns: Mapping[str, str],
-        untouched: Collection[str],
+        marks: Marks,
         sizes: Sequence[int],
         allocate: Allocate,
         locate: Locate,
     ) -> BatchGroup:
         """Gather `rows` into batches. `columns` maps each name in a batch to its stored name."""
-        direct = {name: ours for name, ours in columns.items() if name not in untouched}
+        direct = {name: ours for name, ours in columns.items() if name not in marks}
         tensors = {n: self._tensors[ours] for n, ours in direct.items() if ours in self._tensors}
         ragged = {n: self._ragged[ours] for n, ours in direct.items() if ours in self._ragged}
         others = {n: ours for n, ours in columns.items() if n not in tensors and n not in ragged}
@@ -115,7 +116,7 @@ class Store:
             made[name] = Lists(Blank((int(offsets[-1]),), item), offsets)
         if others:
             arrays = dict(zip(others, self.arrays(rows, list(others.values())), strict=True))
-            made |= convert_arrays(arrays, untouched, locate)
+            made |= convert_arrays(arrays, marks, locate)
 
         group = BatchGroup(made, sizes, allocate)
         if fields := _fields(tensors, group):

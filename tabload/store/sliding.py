@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tabload.batch.allocation import Allocate
-from tabload.batch.columns import Locate
+from tabload.batch.columns import Locate, Marks
 from tabload.batch.group import BatchGroup
 from tabload.indices import Rows
 from tabload.store.layout import Layout
@@ -67,7 +67,7 @@ class SlidingStore(Store):
         self,
         rows: Rows,
         columns: Mapping[str, str],
-        untouched: Collection[str],
+        marks: Marks,
         sizes: Sequence[int],
         allocate: Allocate,
         locate: Locate,
@@ -77,7 +77,7 @@ class SlidingStore(Store):
         store, groups = self._base.store, []
         if static:
             last = self._base.store_rows(ends)
-            groups.append(store.gather(last, static, untouched, sizes, allocate, locate))
+            groups.append(store.gather(last, static, marks, sizes, allocate, locate))
         if masks:
             mask = self._mask(ends, starts)
             groups.append(BatchGroup(dict.fromkeys(masks, mask), sizes, allocate))
@@ -89,7 +89,7 @@ class SlidingStore(Store):
         elif sliding:
             flat, longer = self._every_row(ends, starts), [size * length for size in sizes]
             group = self._padded.gather(
-                flat, sliding, (), longer, allocate, lambda row: locate(row // length)
+                flat, sliding, {}, longer, allocate, lambda row: locate(row // length)
             )
             for name, array in group.columns.items():
                 group.columns[name] = array.reshape(len(rows), length, *array.shape[1:])

@@ -11,7 +11,8 @@ import polars as pl
 import pyarrow as pa
 
 from tabload.batch.allocation import Allocate
-from tabload.batch.columns import Locate, nowhere
+from tabload.batch.canonical import in_stored_order
+from tabload.batch.columns import Locate, export, nowhere
 from tabload.batch.group import BatchGroup
 from tabload.errors import CacheError
 from tabload.indices import Rows
@@ -20,7 +21,7 @@ from tabload.io.digest import json_digest
 from tabload.io.frame import describe
 from tabload.region import Region
 from tabload.store.records import Store
-from tabload.table import CHUNK_BYTES, ColumnMetadata, Source, Table, View, arrow_columns, frame_of
+from tabload.table import CHUNK_BYTES, ColumnMetadata, Source, Table, View, frame_of, marks_of
 
 _GROUP_BYTES = CHUNK_BYTES // 4
 
@@ -46,7 +47,7 @@ class Stored(Source):
         whole = store.layout.schema
         self.columns = {name: name for name in whole} if columns is None else dict(columns)
         self._schema = pl.Schema({name: whole[ours] for name, ours in self.columns.items()})
-        self._untouched = arrow_columns(metadata)
+        self._marks = marks_of(metadata)
         self._chosen = None if rows is None else Region(rows.view(np.uint8))
         self._scan_rows = max(_GROUP_BYTES * store.rows // max(store.gathered_bytes, 1), 1)
         self._offsets = np.append(np.arange(0, self.rows, self._scan_rows), self.rows)
@@ -105,7 +106,7 @@ class Stored(Source):
         return self.store.gather(
             self.store_rows(rows),
             self.columns,
-            self._untouched,
+            self._marks,
             sizes,
             allocate,
             lambda i: self.locate(int(rows[i])),
@@ -151,6 +152,8 @@ class Stored(Source):
 
 
 def _series(name: str, array: pa.Array, dtype: pl.DataType) -> pl.Series:
+    if isinstance(dtype, pl.BaseExtension):
+        array = in_stored_order(array, export(pl.DataFrame(schema={"a": dtype})).field(0).type)
     series = pl.Series(name, array)
     if isinstance(dtype, pl.BaseExtension) and series.dtype != dtype:
         return to_extension(series, dtype)

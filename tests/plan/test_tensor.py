@@ -1,4 +1,4 @@
-"""`tl.tensor` with a shape and on Spark ML vectors, and arrays in `tl.stack`."""
+"""`tl.tensor`, and arrays in `tl.stack`."""
 
 import numpy as np
 import polars as pl
@@ -30,12 +30,21 @@ def test_every_route_gives_the_same_tensors(tmp_path):
     flat, nested = grid.reshape(12, 6).tolist(), grid.tolist()
     flat[5] = nested[7] = nested[2][1] = flat[1][4] = None
     vectors = [None, SPARSE, DENSE, ZEROS] * 3
-    columns = {"id": range(12), "flat": flat, "nested": nested, "vector": vectors}
+    pairs = [[[i, 0.5]] * (i % 3) for i in range(12)]
+    columns = {
+        "id": range(12),
+        "flat": flat,
+        "nested": nested,
+        "vector": vectors,
+        "own": pa.FixedShapeTensorArray.from_numpy_ndarray(grid.transpose(0, 2, 1)),
+        "pairs": pa.array([None, *pairs[1:]], pa.list_(pa.list_(pa.float32(), 2))),
+        "events": [[{"at": i, "pair": {"p": p}} for i, p in row] for row in pairs],
+    }
     pq.write_table(pa.table(columns), tmp_path / "t.parquet", row_group_size=5)
     exprs = [
         tl.tensor("flat", (2, 3)),
         tl.tensor("nested", (2, 3)),
-        tl.tensor("vector"),
+        tl.tensor(pl.col("vector", "own", "pairs", "events")),
         tl.stack("id", tl.tensor("flat", 6), tl.tensor("vector"), dtype=pl.Float32).alias("x"),
     ]
     first, second = grid.copy(), grid.copy()
@@ -43,9 +52,45 @@ def test_every_route_gives_the_same_tensors(tmp_path):
     dense = np.array([[NAN] * 3, [8, 0, 9], [1, 2, 3], [0, 0, 0]] * 3)
     x = np.column_stack([np.arange(12), first.reshape(12, 6), dense])
     arrays = {"id": np.arange(12), "flat": first, "nested": second, "vector": dense, "x": x}
+    arrays["own"] = grid.transpose(0, 2, 1).copy()
     expected = values({name: torch.from_numpy(array) for name, array in arrays.items()})
+    for row, own in zip(expected, pairs, strict=True):
+        row["pairs"] = own
+        row["events"] = {"at": [i for i, _ in own], "pair": {"p": [p for _, p in own]}}
     found = rows_by_route(tl.scan_parquet(tmp_path / "t.parquet"), exprs, tmp_path)
     assert found == dict.fromkeys(found, expected)
+
+
+GRID = [[1, 2, 3], [4, 5, 6]]
+
+
+def tensors(shape, permutation=None):
+    kind = pa.fixed_shape_tensor(pa.int64(), shape, permutation=permutation)
+    return pa.table({"a": kind.wrap_array(pa.array([range(1, 7)], kind.storage_type))})
+
+
+def test_a_recorded_shape_outlasts_a_cache_and_a_rename(tmp_path):
+    name = "datasets.features.features.Array2DExtensionType"
+    metadata = {"ARROW:extension:name": name, "ARROW:extension:metadata": '[[null, 3], "int64"]'}
+    field = pa.field("a", pa.array([GRID]).type, metadata=metadata)
+    cached = tl.from_arrow(pa.table({"a": [GRID]}, pa.schema([field]))).cache(tmp_path)
+    column = tl.open_cache(cached.cache_path).rename({"a": "b"}).select(tl.tensor("b"))[:]["b"]
+    assert (column.values.shape, column.tolist()) == ((2, 3), [GRID])
+
+
+def test_datasets_that_record_two_shapes_need_one_given():
+    both = tl.concat(tl.from_arrow(tensors(shape)) for shape in [(2, 3), (3, 2)])
+    assert both.select(tl.tensor("a", (2, 3)))[:]["a"].tolist() == [GRID, GRID]
+    with pytest.raises(SchemaError, match="one shape in some"):
+        both.select(tl.tensor("a"))
+
+
+def test_a_permutation_is_applied_once():
+    arrow = tensors((2, 3), [1, 0])
+    frame = pl.from_arrow(arrow)
+    for table in tl.from_polars(frame), tl.from_dict({"a": arrow["a"]}):
+        assert table.cache().select(tl.tensor("a"))[0]["a"].T.tolist() == GRID
+    assert tl.from_polars(frame).cache().to_polars().rows() == frame.rows()
 
 
 @settings(max_examples=30)
