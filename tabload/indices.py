@@ -29,6 +29,8 @@ def integer_rows(indices: Any) -> Rows:
             f"by {type(indices).__name__} ({array.ndim}-D, {array.dtype})."
             + (" To keep the rows where a mask is true, use filter." if array.dtype == bool else "")
         )
+    if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:  # it would become negative
+        raise IndexError(f"row {array.max()} is out of range")
     return np.ascontiguousarray(array, np.int64)
 
 

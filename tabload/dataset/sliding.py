@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,6 +17,7 @@ from tabload.plan.expressions import column, missing_column
 from tabload.plan.scanner import scan_in_order
 from tabload.plan.sort import Sort
 from tabload.plan.step import Step
+from tabload.plan.tensors import array_element, holds_numbers
 from tabload.store.layout import Layout
 from tabload.store.memory import materialise
 from tabload.store.sliding import MASK, Runs, SlidingStore
@@ -55,7 +55,7 @@ class Sliding(Step):
                 raise missing_column(f"there is no column {name!r} for sliding", before)
         schema = dict(before)
         for name in (name for name in before if name not in (*self.by, *self.static)):
-            if not _is_tensor(before[name]) or name in marks_of(metadata):
+            if not holds_numbers(array_element(before[name])) or name in marks_of(metadata):
                 raise SchemaError(
                     f"column {name!r} ({before[name]}) is not delivered as a tensor, so it cannot "
                     "slide. Encode it, list it in static= to keep the last row's value, or leave "
@@ -105,9 +105,3 @@ class Sliding(Step):
                 starts.append(row + np.flatnonzero(changes))
             last, row = chunk.tail(1), row + chunk.height
         return np.concatenate([*starts, [len(table)]])
-
-
-def _is_tensor(dtype: Any) -> bool:
-    if isinstance(dtype, pl.Array):
-        return _is_tensor(dtype.inner)
-    return bool(dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean)

@@ -82,7 +82,7 @@ def resolve(expr: pl.Expr, schema: Schema) -> dict[str, Expanded]:
         return expand(expr, schema)
     except pl.exceptions.ColumnNotFoundError as error:
         raise missing_column(str(error).splitlines()[0].split("; valid")[0], schema) from None
-    except pl.exceptions.PolarsError as error:
+    except (pl.exceptions.PolarsError, SchemaError) as error:  # ours, from a feature's callback
         raise SchemaError(_reason(error)) from None
 
 

@@ -6,7 +6,6 @@ A stack with arrays in it is never loose.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,7 +17,7 @@ from tabload.batch.columns import export, storage_dtype, stored_values
 from tabload.errors import SchemaError
 from tabload.plan.reshaping import as_arrow, padded_items
 from tabload.plan.spark_vectors import is_vector
-from tabload.plan.tensors import holds_numbers
+from tabload.plan.tensors import array_element, holds_numbers
 
 
 def element_type(
@@ -27,10 +26,11 @@ def element_type(
     if not parts:
         raise SchemaError(f"the stack {name!r} matches no column. Check its names or selector.")
     # A column of nothing but nulls has no type of its own, and takes the others'.
-    items = [(part, _item_type(dtype)) for part, dtype in parts]
+    items = [(part, array_element(dtype)) for part, dtype in parts]
     typed = [part for part in items if part[1].base_type() is not pl.Null]
     first, shared = typed[0] if typed else (name, pl.Float64())
-    for dtype, part in {dtype: part for part, dtype in reversed(typed)}.items():
+    examples = {dtype: part for part, dtype in reversed(typed)}
+    for dtype, part in examples.items():
         if not holds_numbers(dtype):
             remedy = "Turn it into numbers first"
             if is_vector(dtype) or isinstance(dtype, pl.BaseExtension):
@@ -41,6 +41,7 @@ def element_type(
                 f"the stack {name!r} cannot hold {part!r} ({dict(parts)[part]}). {remedy}, or "
                 "select it as a column of its own."
             )
+    for dtype, part in examples.items():
         if asked is None and dtype != shared:
             raise SchemaError(
                 f"the stack {name!r} mixes {first!r} ({shared}) with {part!r} ({dtype}). Pass "
@@ -58,13 +59,6 @@ def position_names(name: str, dtype: pl.DataType, stacked: Sequence[str]) -> Seq
     return [f"{name}{list(place)}" for place in itertools.product(*map(range, dtype.shape))]
 
 
-def _item_type(dtype: Any) -> pl.DataType:
-    while isinstance(dtype, pl.Array):
-        dtype = dtype.inner
-    item: pl.DataType = dtype
-    return item
-
-
 def tight_stack(
     name: str, parts: Sequence[pl.Series], names: Sequence[str], dtype: pl.DataType
 ) -> pl.Series:
@@ -74,7 +68,7 @@ def tight_stack(
         array, width = as_arrow(part), 1
         while pa.types.is_fixed_size_list(array.type):
             array, width = padded_items(array), width * array.type.list_size
-        if _item_type(part.dtype) != dtype:
+        if array_element(part.dtype) != dtype:
             array = as_arrow(_cast(pl.Series(label, array), dtype))
         numbers.append(array)
         widths.append(width)

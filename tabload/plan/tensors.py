@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
@@ -133,6 +133,11 @@ def _check_tensors(name: str, whole: pl.DataType, dtype: Any, in_list: bool) -> 
             f"it to pl.List(pl.Array(pl.{element.base_type()}, d)) first"
         )
     raise SchemaError(f"tl.tensor cannot make tensors of column {name!r} ({whole}). {remedy}.")
+
+
+def array_element(dtype: Any) -> pl.DataType:
+    """What an Array of any depth holds. Another type is its own element."""
+    return array_element(dtype.inner) if isinstance(dtype, pl.Array) else cast(pl.DataType, dtype)
 
 
 def innermost(dtype: Any) -> pl.DataType:

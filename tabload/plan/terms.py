@@ -279,6 +279,11 @@ def _term(expr: Any) -> Term:
         return Term((expr,))
     if callable(getattr(expr, "exprs", None)):
         raise TypeError(f"pass this {type(expr).__name__}'s expressions: call .exprs() on it")
+    if isinstance(expr, list | tuple) and any(isinstance(item, pl.Expr) for item in expr):
+        raise TypeError(
+            "one column takes one expression, not a list of them. Join them with tl.stack(exprs), "
+            "or pick one, as in exprs[0]."
+        )
     if callable(expr):
         raise TypeError(f"expected a polars expression, not {expr!r}. Use map_batches for that.")
     return Term((pl.col(expr) if isinstance(expr, str) else pl.lit(expr),))

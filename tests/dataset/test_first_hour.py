@@ -7,6 +7,7 @@ import traceback
 import warnings
 from operator import itemgetter
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
@@ -173,3 +174,27 @@ def test_what_torch_can_index_still_loads():
 def test_a_function_that_returns_pandas_is_told_the_remedy():
     with pytest.raises(StepError, match=r"not a pandas DataFrame\. Return pl\.from_pandas"):
         tl.from_polars(SEVEN).map_batches(pl.DataFrame.to_pandas).to_polars()
+
+
+def test_a_list_of_expressions_under_one_name_says_to_stack_or_pick():
+    with pytest.raises(TypeError, match=r"tl\.stack\(exprs\).*exprs\[0\]"):
+        tl.from_polars(SEVEN).select(y=[pl.col("id")])
+
+
+def test_a_list_beside_a_number_in_a_stack_says_to_give_its_length():
+    table = tl.from_dict({"v": [[0.5], []], "n": [1, 2], "f": [0.5, 1.5]})
+    for names in (["v", "n"], ["n", "f", "v"]):
+        with pytest.raises(SchemaError, match=r"tl\.tensor\('v', n\)"):
+            table.select(x=tl.stack(names))
+
+
+def test_a_huge_unsigned_row_does_not_count_from_the_end():
+    with pytest.raises(IndexError, match=str(2**64 - 1)):
+        tl.from_polars(SEVEN).take(np.array([2**64 - 1], np.uint64))
+
+
+def test_a_features_error_leaves_out_polars_plan():
+    scaled = tl.features.Features.fit(SEVEN, x=tl.features.Standardize("id")).exprs()
+    with pytest.raises(SchemaError, match="holds neither numbers") as caught:
+        tl.from_dict({"id": ["30"]}).select(scaled)
+    assert "\n" not in str(caught.value)
