@@ -135,7 +135,7 @@ def _size(position: int, dtype: pl.DataType) -> pl.Expr | None:
         return column.to_physical()
     if dtype.is_temporal() or dtype in (pl.Boolean, pl.Enum):
         return column.to_physical().cast(pl.Int64)
-    if dtype in (pl.String, pl.Categorical):
+    if isinstance(dtype, pl.String | pl.Categorical):
         return column.cast(pl.String).str.len_bytes()
     if dtype == pl.Binary:
         return column.bin.size()

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tabload.errors import SchemaError
-from tabload.features.dtypes import innermost
+from tabload.features.dtypes import innermost, is_text
 from tabload.features.elements import replace_elements, with_elements
 from tabload.features.encoder import Encoder, Json
 from tabload.hashing import hash_buckets
@@ -25,14 +25,16 @@ NULL, UNSEEN = 1, 2  # and 0 is left for padding
 def key_type(name: str, dtype: pl.DataType) -> type[pl.DataType]:
     """The type in which the values of this column, or of its lists, are compared."""
     inner = innermost(dtype)
-    if inner in (pl.String, pl.Categorical, pl.Enum):
+    if is_text(inner):
         return pl.String
     if inner in (pl.Null, pl.UInt64, pl.Int128, pl.UInt128):
         return inner.base_type()
     if inner.is_integer() or inner == pl.Boolean:
         return pl.Int64
+    # pandas stores integers as floats once one is missing.
+    how = " (to pl.Int64, if these are ids or codes)" if inner.is_float() else ""
     raise SchemaError(
-        f"column {name!r} ({dtype}) holds neither strings nor integers. Cast it, or use "
+        f"column {name!r} ({dtype}) holds neither strings nor integers. Cast it{how}, or use "
         "QuantileBuckets for measurements."
     )
 

@@ -21,6 +21,11 @@ def innermost(dtype: Any) -> pl.DataType:
     return cast(pl.DataType, dtype)
 
 
+def is_text(dtype: Any) -> bool:
+    # A Categorical with categories of its own does not equal `pl.Categorical`.
+    return dtype.base_type() in (pl.String, pl.Categorical, pl.Enum)
+
+
 def typed_nulls(given: Any, trained: Any) -> pl.DataType:
     """Replace each Null in `given` (the type of a bare null, or inside `[]`) from `trained`."""
     if given == pl.Null:
@@ -44,7 +49,7 @@ def family(dtype: Any) -> str:
         return str({field.name: family(field.dtype) for field in dtype.fields})
     if isinstance(dtype, pl.Datetime):
         return "instants" if dtype.time_zone else "local times"
-    if dtype in (pl.String, pl.Categorical, pl.Enum):
+    if is_text(dtype):
         return "text"
     return "numbers" if dtype.is_numeric() or dtype == pl.Boolean else str(dtype.base_type())
 
@@ -69,6 +74,8 @@ def from_text(text: str) -> pl.DataType:
     """The type that prints as `text`, or Object if it is not one of polars'. Nothing is run."""
 
     def build(node: ast.expr) -> Any:
+        if isinstance(node, ast.Attribute):  # categories print their width as `pl.UInt8`
+            node = ast.Name(node.attr)
         if isinstance(node, ast.Name):
             found = getattr(pl, node.id)
             if found is not pl.Categories and not issubclass(found, pl.DataType):

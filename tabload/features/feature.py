@@ -6,6 +6,7 @@ import copy
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence, Set
+from numbers import Integral
 from typing import Any, Self, TypeGuard, cast
 
 import polars as pl
@@ -114,8 +115,8 @@ class Feature(ABC):
         one that was fitted on `pl.col("x").log1p()` gives logarithms.
 
         Args:
-            values: A tensor, on any device, or a NumPy array. Its shape is `[B, n]` for the
-                feature's n `columns`, or `[B]` for one. A feature of one list or array column
+            values: A tensor, on any device, a NumPy array or a Series. Its shape is `[B, n]` for
+                the feature's n `columns`, or `[B]` for one. A feature of one list or array column
                 takes a `Ragged`, or any shape. So does each entry of a dict, `Batch` or polars
                 DataFrame, of which the feature's columns are decoded and the rest left out.
 
@@ -218,7 +219,11 @@ def _expression(item: object) -> pl.Expr:
     if isinstance(item, pl.Expr):
         return item.as_expr() if cs.is_selector(item) else item
     remedy = "Give options by keyword, and the data to Features.fit."
+    if isinstance(item, Set):
+        remedy = "A set has no order: sort it."
+    elif isinstance(item, Integral):  # pandas allows such names
+        remedy = f"Give options by keyword, and a column's name as a string: '{item}'."
     raise TypeError(
         "inputs are column names, selectors or expressions, or lists of them, not "
-        f"{describe(item)}. {'A set has no order: sort it.' if isinstance(item, Set) else remedy}"
+        f"{describe(item)}. {remedy}"
     )

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from tabload.errors import SchemaError
 from tabload.features.codes import NULL, Lookup, integer_type, joined
+from tabload.features.dtypes import is_text
 
 _EXPECTED = "a list, Series or array of strings or of integers"
 
@@ -64,8 +65,7 @@ def _checked(label: str, values: object, max_size: int | None) -> pl.Series:
         raise ValueError(f"{label} holds a null, which always has the code {NULL}. Leave it out.")
     if series.dtype == pl.Boolean:
         series = series.cast(pl.Int64)
-    text = series.dtype in (pl.String, pl.Categorical, pl.Enum)
-    if len(series) and not (text or series.dtype.is_integer()):
+    if len(series) and not (is_text(series.dtype) or series.dtype.is_integer()):
         raise TypeError(f"{label} must hold strings or integers, not {series.dtype}. Cast them.")
     series = joined(series)
     if series.n_unique() < len(series):

@@ -80,7 +80,7 @@ def original_type(values: pl.Series, trained: pl.DataType | None) -> pl.DataType
     """The type that `values` had in training, unless some were added that it cannot hold."""
     if trained is None or (dtype := innermost(trained)) in (pl.Null, pl.Object):
         return values.dtype
-    if dtype in (values.dtype, pl.Categorical) or not len(values):
+    if dtype == values.dtype or isinstance(dtype, pl.Categorical) or not len(values):
         return dtype
     if values.dtype.is_integer():
         values = pl.Series([values.min(), values.max()], dtype=values.dtype)
@@ -136,7 +136,7 @@ def _series(values: Any, decoder: Decoder) -> pl.Series:
         values = values.detach().cpu()
         # NumPy has no bfloat16.
         values = (values.double() if values.is_floating_point() else values).numpy(force=True)
-    if isinstance(values, np.ndarray | np.generic | list | tuple):
+    if _is_array(values):
         array = np.asarray(values, None if np.size(values) else np.int64)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"inverse takes codes or scaled numbers, not {array.dtype}.")
@@ -154,3 +154,10 @@ def _series(values: Any, decoder: Decoder) -> pl.Series:
     if len(values):
         decoder.check(innermost(values.dtype))
     return values.alias("")
+
+
+def _is_array(values: object) -> bool:
+    """Not a pandas DataFrame, whose columns NumPy would take by position and not by name."""
+    if isinstance(values, pl.Series) or hasattr(values, "columns"):
+        return False
+    return isinstance(values, list | tuple) or hasattr(values, "__array__")

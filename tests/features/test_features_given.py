@@ -26,6 +26,7 @@ def lists(by_column):
         ("a", list(np.array(["z", "y", "x"]))),
         ("a", dict.fromkeys("zyx").keys()),
         ("a", pl.Series("*", ["z", "y", "x"], pl.Categorical)),
+        ("a", pl.Series(["z", "y", "x"], dtype=pl.Categorical("own"))),
         ("a", pl.Series(["z", "y", "x"], dtype=pl.Enum(["w", "x", "y", "z"]))),
         ("n", range(9, 0, -4)),
         ("n", [np.uint8(9), 2**64 - 1, 1]),

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import torch
@@ -89,6 +90,11 @@ def test_lists_and_other_shapes():
     assert top.to_dict(as_series=False) == {"*": [[30, 10]]}
 
 
+def test_a_column_of_saved_predictions_decodes():
+    for codes in (pd.Series([1, 0], index=[7, 3]), pl.Series([1, 0]).to_arrow()):
+        assert fit(Labels("y")).inverse(codes)["y"].to_list() == ["b", "a"]
+
+
 def test_a_threshold_picks_one_of_two_classes():
     assert fit(Labels("y")).inverse(torch.tensor([0.3, -2]) > 0)["y"].to_list() == ["b", "a"]
 
@@ -105,6 +111,7 @@ def test_a_threshold_picks_one_of_two_classes():
         (Labels("y"), [[0, 1]], ValueError, r"\[B\] or \[B, 1\].*not \[1, 2\]"),
         (Labels("y"), ["a"], TypeError, "codes or scaled numbers"),
         (Labels("y"), None, TypeError, "takes a tensor"),
+        (Labels("y"), pd.DataFrame({"y": [0]}), TypeError, "not a pandas DataFrame"),
         (Labels("y"), {"z": [0]}, ValueError, r"one of the keys \['y'\]"),
         (Labels("y", "*"), {"y": [0], "*": [0, 1]}, ValueError, "as many rows"),
         (Vocabulary("y"), [5], ValueError, "5 is not a code"),

@@ -14,6 +14,7 @@ WORDS = ["é", "b", "B", "", "b", "a long class, past sixteen bytes"]
 TARGETS = [
     pl.Series(WORDS),
     pl.Series(WORDS, dtype=pl.Categorical),
+    pl.Series(WORDS, dtype=pl.Categorical(pl.Categories("own", physical=pl.UInt8))),
     pl.Series(WORDS, dtype=pl.Enum([*dict.fromkeys(WORDS), "never seen"])),
     pl.Series([True, False, True]),
     pl.Series([True]),

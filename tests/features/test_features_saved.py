@@ -268,6 +268,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         (lambda: Standardize([]), TypeError, "needs a column"),
         (lambda: Standardize({"x", "y"}), TypeError, "no order"),
         (lambda: Standardize("x", 0), TypeError, "by keyword"),
+        (lambda: Standardize(pd.RangeIndex(2)), TypeError, "as a string: '0'"),
         (lambda: Labels(TRAIN["user"]), TypeError, "not a polars Series"),
         (lambda: Features.fit(pd.DataFrame()), TypeError, "tl.from_pandas"),
         (lambda: fitted().extend(pd.DataFrame()), TypeError, "tl.from_pandas"),
