@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
@@ -19,18 +19,17 @@ from tabload.store.layout import Layout, records_name
 _READ_BYTES = 1 << 20
 
 
-def read_manifests(folder: Path) -> tuple[Manifest, dict[Path, Manifest]]:
-    """The folder's manifest, and that of each folder that has its data: itself, or its segments."""
-    whole = Manifest.read(folder)
+def read_parts(folder: Path, whole: Manifest) -> dict[Path, Manifest]:
+    """The manifest of each folder that has an entry's data: its own, or its segments'."""
     if not whole.segments:
-        return whole, {folder: whole}
+        return {folder: whole}
     parts = {folder / name: Manifest.read(folder / name) for name in whole.segments}
     for place, part in parts.items():
         if part.key != place.name or (part.rows and part.schema != whole.schema):
             raise DamagedError(f"{place} holds the files of {part.key}")
     if sum(parts[folder / name].rows for name in whole.segments) != whole.rows:
         raise DamagedError(f"the segments in {folder} do not have the rows that it should")
-    return whole, parts
+    return parts
 
 
 def check(folder: Path, manifest: Manifest, layout: Layout) -> None:
@@ -43,18 +42,14 @@ def check(folder: Path, manifest: Manifest, layout: Layout) -> None:
     check_if_unflushed(folder, manifest)
 
 
-def check_whole(folder: Path) -> Manifest:
-    """Raises `DamagedError` if a file is missing or has the wrong size."""
-    manifest, parts = read_manifests(folder)
-    _check_sizes(parts)
-    return manifest
-
-
-def _check_sizes(parts: Mapping[Path, Manifest]) -> None:
-    for folder, manifest in parts.items():
-        for name, size in manifest.sizes.items():
-            with opened(folder / name, size):
+def check_whole(folder: Path, whole: Manifest) -> dict[Path, Manifest]:
+    """Like `read_parts`, but raises `DamagedError` if a file is missing or has the wrong size."""
+    parts = read_parts(folder, whole)
+    for place, part in parts.items():
+        for name, size in part.sizes.items():
+            with opened(place / name, size):
                 pass
+    return parts
 
 
 @contextlib.contextmanager
@@ -76,8 +71,7 @@ def verify(folder: Path, verified: set[tuple[int, int]] | None = None) -> None:
 
     `verified` collects the files that are sound, so that a shared segment is read once.
     """
-    _, parts = read_manifests(folder)
-    _check_sizes(parts)
+    parts = check_whole(folder, Manifest.read(folder))
     for place in {folder, *parts}:
         if (place / SAMPLES).exists():  # a copy opens without them
             read_samples(place)

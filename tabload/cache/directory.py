@@ -23,6 +23,7 @@ from tabload.cache.manifest import (
     MANIFEST,
     SEGMENT_NAME,
     DamagedError,
+    Manifest,
     is_own_file,
 )
 from tabload.cache.samples import read_samples
@@ -155,7 +156,7 @@ def build(directory: Path, key: str, write: Write) -> Path:
             unfinished.mkdir()
             with heartbeat(unfinished):
                 folder = directory / write(unfinished)
-            check_whole(unfinished)  # someone may have deleted a file
+            check_whole(unfinished, Manifest.read(unfinished))  # someone may have deleted a file
             _publish(unfinished, folder)
             return folder
     finally:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tabload.batch.columns import Locate, nowhere
-from tabload.cache.checking import check, opened, read_manifests
+from tabload.cache.checking import check, opened, read_parts
 from tabload.cache.identity import identity_of_segments
 from tabload.cache.manifest import MANIFEST, DamagedError, Manifest
 from tabload.cache.mapping import MappedFile
@@ -76,8 +76,8 @@ EntryStore = DiskStore | SegmentedStore
 def open_store(folder: Path) -> EntryStore:
     """Raises `DamagedError` unless the entry is whole."""
     before = _file_version(folder / MANIFEST)
-    manifest, parts = read_manifests(folder)
-    layout = Layout(manifest.schema)
+    manifest = Manifest.read(folder)
+    parts, layout = read_parts(folder, manifest), Layout(manifest.schema)
     sizes = sorted((size for part in parts.values() for size in part.sizes.values()), reverse=True)
     least_mapped = 1 + (sizes[_MOST_MAPPINGS] if len(sizes) > _MOST_MAPPINGS else 0)
     stores = []

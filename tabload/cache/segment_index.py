@@ -12,7 +12,7 @@ from tabload.cache.behaviour import BehaviourCheck
 from tabload.cache.branches import Branch
 from tabload.cache.checking import check_if_unflushed, check_whole
 from tabload.cache.contents import Contents, steps_among
-from tabload.cache.manifest import MANIFEST, SEGMENT, SEGMENT_NAME
+from tabload.cache.manifest import MANIFEST, SEGMENT, SEGMENT_NAME, Manifest
 from tabload.cache.samples import read_samples
 from tabload.cache.segments import HEAD_DIGITS, Segment
 from tabload.cache.unfinished import NAME, UNFINISHED, has_live_owner
@@ -116,7 +116,8 @@ class SegmentIndex:
 
 def _is_whole(path: Path) -> bool:
     try:
-        manifest = check_whole(path)
+        manifest = Manifest.read(path)
+        check_whole(path, manifest)
         check_if_unflushed(path, manifest)
     except CacheError:
         return False

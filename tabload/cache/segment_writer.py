@@ -79,10 +79,8 @@ class SegmentWriter:
             if len(step) < len(step.input):
                 extents[mask_name(number)] = write_file(folder / mask_name(number), step.mask())
         name = f"{segment.key}-{len(segment.pieces)}{self._outputs(check, folder)}{SEGMENT}"
-        identity, mask_rows = (
-            "" if segment.pieces else base.identity(),
-            [len(s.input) for s in masked],
-        )
+        identity = "" if segment.pieces else base.identity()
+        mask_rows = [len(step.input) for step in masked]
         write_manifest(folder, name, table, identity, extents, mask_rows, share.of_bytes)
         table.release()
         self.locators[name] = table.locate

@@ -71,9 +71,10 @@ def _examine(folder: Path, every_byte: bool, verified: set[tuple[int, int]]) -> 
         entry.rows, entry.columns = manifest.rows, manifest.schema.names()
         entry.segments = len(manifest.segments) or None
         entry.written = (folder / MANIFEST).stat().st_mtime  # its segments may be older
-        check_whole(folder)
         if every_byte:
             verify(folder, verified)
+        else:
+            check_whole(folder, manifest)
     except DamagedError as damage:
         entry.state, entry.problem = "damaged", str(damage)
     except (CacheError, OSError) as error:  # a newer format, or another user's
