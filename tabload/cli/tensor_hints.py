@@ -24,6 +24,7 @@ class TensorHints:
         self._lengths: dict[str, dict[int, set[int]]] = {
             name: defaultdict(set) for name, t in table.schema.items() if isinstance(t, pl.List)
         }
+        self._has_null_lists: set[str] = set()
 
     def read(self, frame: pl.DataFrame) -> None:
         for name, lengths in self._lengths.items():
@@ -31,6 +32,8 @@ class TensorHints:
             while pa.types.is_large_list(array.type) or pa.types.is_fixed_size_list(array.type):
                 lengths[depth] |= {*pc.min_max(pc.list_value_length(array)).as_py().values()}
                 lengths[depth] -= {None}
+                if array.null_count:
+                    self._has_null_lists.add(name)
                 array, depth = array.flatten(), depth + 1
 
     def hint(self, name: str) -> tuple[str, Any] | None:
@@ -47,6 +50,14 @@ class TensorHints:
                 empty = self._table.select(tensor(column(name), shape))[0:0][name]
             except SchemaError:  # it holds more than numbers
                 continue
+            # With a shape, a null list is no longer an empty one, and only floats can hold it.
+            if shape and name in self._has_null_lists and not empty.is_floating_point():
+                continue
             written = "" if shape is None else f", {shape[0] if len(shape) == 1 else shape}"
-            return f"tl.tensor({name!r}{written})", empty
+            return f"tl.tensor({_spelled(name)}{written})", empty
         return None
+
+
+def _spelled(name: str) -> str:
+    """As a string, a name such as `*` would be read as a pattern."""
+    return repr(name) if column(name).meta.is_column() else f"pl.selectors.by_name({name!r})"
