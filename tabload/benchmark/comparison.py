@@ -20,6 +20,7 @@ from tabload.benchmark.report import Report, Result
 from tabload.benchmark.timing import Timing, time_epoch
 from tabload.dataset import TableDataset
 from tabload.indices import positive
+from tabload.loader.arguments import refuse_raw_table
 from tabload.machine import usable_cores
 from tabload.progress import Bar
 
@@ -80,8 +81,7 @@ def compare(
     batch_size = positive(batch_size, "batch_size")
     if not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a positive number, not {seconds}")
-    if isinstance(dataset, str | os.PathLike):
-        raise TypeError(f"bench needs a dataset, such as tl.scan_parquet({os.fspath(dataset)!r})")
+    refuse_raw_table(dataset, None, stacks_items=collate_fn is None)
     if isinstance(dataset, TableDataset) and collate_fn is not None:
         raise ValueError("a TableDataset gives whole batches, so it takes no collate_fn")
     deadline = time.perf_counter() + seconds

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import polars as pl
 
-from tabload.batch.columns import convert_table
+from tabload.batch.columns import Marks, convert_table
 from tabload.dataset import TableDataset
 from tabload.errors import NullValueError, SchemaError
 from tabload.machine import available_bytes
@@ -25,7 +25,7 @@ _NAMES_SHOWN = 5
 def sample(dataset: TableDataset, seconds: float) -> tuple[TableDataset, list[str]]:
     """The first rows that fit in memory and can be read in `seconds`, and what was changed."""
     total, schema = len(dataset), dataset.schema
-    marked = set(marks_of(dataset._table.metadata))
+    marks = marks_of(dataset._table.metadata)
     room = min(_MOST_BYTES, available_bytes() * _SHARE_OF_FREE)
     deadline = time.perf_counter() + seconds
     rows, reason, nulls = 0, "", set[str]()
@@ -33,7 +33,7 @@ def sample(dataset: TableDataset, seconds: float) -> tuple[TableDataset, list[st
         width = max(frame.estimated_size() / frame.height, 1)
         fitting = frame.head(max(int(room / width), 1))
         rows, room = rows + fitting.height, room - fitting.height * width
-        nulls |= blocking_nulls(fitting, marked | nulls)
+        nulls |= blocking_nulls(fitting, nulls, marks)
         if room < width or time.perf_counter() > deadline:
             reason = "memory" if room < width else "time"
             break
@@ -51,13 +51,13 @@ def sample(dataset: TableDataset, seconds: float) -> tuple[TableDataset, list[st
     return dataset, notes
 
 
-def blocking_nulls(frame: pl.DataFrame, skipped: set[str]) -> set[str]:
+def blocking_nulls(frame: pl.DataFrame, skipped: set[str], marks: Marks | None = None) -> set[str]:
     """The columns that have a null where their tensor cannot."""
     found = set()
     for series in frame:
         if series.name not in skipped and (series.dtype.is_nested() or series.has_nulls()):
             try:
-                convert_table(series.to_frame())
+                convert_table(series.to_frame(), marks)
             except NullValueError:
                 found.add(series.name)
     return found

@@ -53,6 +53,14 @@ def test_a_table_beyond_memory_is_measured_on_its_first_rows(monkeypatch):
     assert note == "Used the first 1,000 of 5,000 rows, to bound memory."
 
 
+def test_nulls_are_looked_for_in_the_form_that_a_column_was_given():
+    frame = pl.DataFrame({"events": [[{"at": 1}, {"at": None}], []], "id": [None, 1]})
+    table = tl.from_polars(frame).select(tl.tensor("events"), tl.arrow("id"))
+    part, [note] = sample.sample(table, 60)
+    assert note.endswith("nulls inside: events.")
+    assert part[:]["id"].to_pylist() == [None, 1]
+
+
 def test_the_baseline_delivers_the_same_values(messy):
     table = tl.scan_parquet(messy).select("point", "items", "name")
     items, rows = TableItems(table[:], 600), [5, 0, 402, 5]
@@ -113,3 +121,5 @@ def test_bad_input(cli, messy, tmp_path, monkeypatch):
     assert (run.status, "pip install matplotlib" in run.err) == (1, True)
     with pytest.raises(TypeError, match="scan_parquet"):
         tl.bench(messy)
+    with pytest.raises(TypeError, match="from_polars"):
+        tl.bench(pl.DataFrame({"a": [1]}))
