@@ -51,7 +51,7 @@ def split_identity(identity: str) -> tuple[str, str]:
 
 def hash_integers(values: NDArray[np.integer], key: int) -> Hashes:
     """SplitMix64's output at these positions of the stream that `key` starts."""
-    return kernels.mix(values.astype(np.uint64) * _GOLDEN + np.uint64(key))
+    return kernels.splitmix(values.astype(np.uint64) * _GOLDEN + np.uint64(key))
 
 
 def unit_interval(hashes: Hashes) -> NDArray[np.float64]:
@@ -62,7 +62,7 @@ def unit_interval(hashes: Hashes) -> NDArray[np.float64]:
 def stable_hash(values: pl.Series, seed: int) -> Hashes:
     """Hash by value: the same for every integer width, and for every way of holding text."""
     key, hashes = derive_key("values", seed), np.empty(len(values), np.uint64)
-    null = int(kernels.mix(np.array([key], np.uint64) ^ _NULL)[0])
+    null = int(kernels.splitmix(np.array([key], np.uint64) ^ _NULL)[0])
     for rows, keys in key_chunks(_as_keys(values)):
         kernels.hash_keys(keys, key, null, 0, 0, hashes[rows])
     return hashes

@@ -32,7 +32,7 @@ def how_to_open(thing: object) -> str | None:
     return next(filter(None, known), None)
 
 
-def describe(thing: object) -> str:
+def type_name(thing: object) -> str:
     """Its type, with the library where two have the same name: "a pandas DataFrame"."""
     name = type(thing).__name__
     return name if library(thing) == "builtins" else f"a {library(thing)} {name}"

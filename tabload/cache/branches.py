@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tabload.cache.contents import Contents, Leaf, Node
 from tabload.hashing import digest
 from tabload.io.digest import json_digest
-from tabload.io.frame import describe
+from tabload.io.frame import describe_schema
 from tabload.plan.concat import Concat
 from tabload.plan.filter import Filter
 from tabload.plan.map_batches import MapBatches
@@ -69,5 +69,5 @@ def _may_be_row_wise(step: Step) -> bool:
 def _key(node: Node, key: str) -> str:
     """A `concat` does nothing to one parent's rows but widen them, whatever the other parents."""
     if isinstance(node, Concat):
-        return json_digest(describe(node.schema), repr(sorted(node.metadata.items())))
+        return json_digest(describe_schema(node.schema), repr(sorted(node.metadata.items())))
     return key

@@ -17,7 +17,7 @@ from tabload.cache.manifest import MANIFEST, DamagedError, Manifest
 from tabload.cache.mapping import MappedFile
 from tabload.io.digest import json_digest
 from tabload.region import Bytes, Region
-from tabload.store.joined import JoinedStore
+from tabload.store.concat import ConcatStore
 from tabload.store.layout import Layout
 from tabload.store.records import Store
 from tabload.store.table import Stored
@@ -55,7 +55,7 @@ class DiskStore(Store):
             return self._mappings[-1].array()
 
 
-class SegmentedStore(JoinedStore):
+class SegmentedStore(ConcatStore):
     folder: Path
 
     def __init__(self, folder: Path, manifest: Manifest, segments: Sequence[DiskStore]) -> None:

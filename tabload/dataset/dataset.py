@@ -39,7 +39,7 @@ from tabload.plan.sort import Sort
 from tabload.plan.split import Split
 from tabload.plan.step import Step, checked
 from tabload.plan.terms import Expressions, flatten, parse
-from tabload.remedies import describe, how_to_open
+from tabload.remedies import how_to_open, type_name
 from tabload.table import Table
 from tabload.tracebacks import brief
 
@@ -307,7 +307,7 @@ class TableDataset(Dataset[Batch]):
         """
         if not isinstance(other, TableDataset):
             raise TypeError(
-                f"join needs a TableDataset, not {describe(other)}. Make one with "
+                f"join needs a TableDataset, not {type_name(other)}. Make one with "
                 f"{how_to_open(other) or _ANY_OPENER}."
             )
         if how not in ("inner", "left"):
@@ -411,6 +411,11 @@ class TableDataset(Dataset[Batch]):
             >>> test[:]["label"]
             tensor([0, 0, 1])
         """
+        if isinstance(fraction, list | tuple):  # as for torch's random_split
+            raise TypeError(
+                f"split takes the one share that is held out, such as 0.2, not {fraction!r}. For "
+                "three parts, split again."
+            )
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction}")
         side: Callable[[bool], Step]

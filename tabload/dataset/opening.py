@@ -25,7 +25,7 @@ from tabload.io.pandas_frame import frame_from_pandas, is_pandas
 from tabload.io.partitioned import open_listing
 from tabload.plan.concat import Concat
 from tabload.plan.step import checked
-from tabload.remedies import describe, how_to_open
+from tabload.remedies import how_to_open, type_name
 
 
 def scan_parquet(
@@ -294,4 +294,4 @@ def open_cache(path: str | os.PathLike[str], *, verify: bool = False) -> TableDa
 def _wrong_call(need: str, given: object, otherwise: str = "") -> TypeError:
     call = how_to_open(given)
     remedy = f" Use {call}." if call else ""
-    return TypeError(f"{need}, not {describe(given)}.{remedy}{otherwise}")
+    return TypeError(f"{need}, not {type_name(given)}.{remedy}{otherwise}")

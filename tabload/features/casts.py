@@ -11,11 +11,12 @@ from functools import partial
 
 import polars as pl
 
-from tabload.features.dtypes import family, holds, innermost, typed_nulls
+from tabload.features.dtypes import family, holds, typed_nulls
 from tabload.features.elements import map_elements, with_elements
 from tabload.features.encoder import Encoder
 from tabload.features.expressions import with_casts
 from tabload.internals.polars import pipe_one
+from tabload.plan.tensors import innermost
 
 #: What `pl.pipe_with_dtype` passes to its callback.
 Typed = Sequence[tuple[pl.Expr, pl.DataType]]

@@ -12,12 +12,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tabload.errors import SchemaError
-from tabload.features.dtypes import innermost, is_text
+from tabload.features.dtypes import is_text
 from tabload.features.elements import replace_elements, with_elements
 from tabload.features.encoder import Encoder, Json
 from tabload.hashing import hash_buckets
 from tabload.kernels.key_table import KeyTable
 from tabload.once import once
+from tabload.plan.tensors import innermost
 
 NULL, UNSEEN = 1, 2  # and 0 is left for padding
 

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import polars as pl
@@ -14,13 +15,14 @@ from tabload.dataset import TableDataset
 from tabload.errors import SchemaError, StateError
 from tabload.features import saved
 from tabload.features.categorical import Vocabulary
-from tabload.features.expressions import expand
+from tabload.features.expressions import expand, needs_schema
 from tabload.features.extension import Extension
 from tabload.features.feature import Feature, Inputs
+from tabload.features.labels import Labels
 from tabload.features.learning import Reading, learn, unsuitable
 from tabload.features.training import TrainingInputs
 from tabload.plan.expressions import column
-from tabload.remedies import describe, how_to_open
+from tabload.remedies import how_to_open, type_name
 
 
 # The values are `Any` because each kind of feature reports different things.
@@ -61,6 +63,7 @@ class Features(Mapping[str, Any]):
         _check_table(data)
         schema = data.schema
         fits = {name: _Fit(name, feature, data, schema) for name, feature in features.items()}
+        _warn_of_leaked_labels(fits)
         readings = [fit.reading for fit in fits.values() if fit.feature._reads_rows]
         learn(data, readings, "Fitting features")
         fitted = {name: fit.finish() for name, fit in fits.items()}
@@ -246,11 +249,25 @@ class _Fit:
         return self.feature._fitted_copy(self.reading.finish(), self.training, inputs)
 
 
+def _warn_of_leaked_labels(fits: Mapping[str, _Fit]) -> None:
+    """A selector such as `cs.string()` easily takes the target for an input."""
+    labels = {name: fit for name, fit in fits.items() if isinstance(fit.feature, Labels)}
+    targets = {key for fit in labels.values() for _, outputs in fit.inputs for key in outputs}
+    for name in (name for name in fits if name not in labels):
+        selected = (outputs for source, outputs in fits[name].inputs if needs_schema(source))
+        for target in sorted(targets.intersection(chain.from_iterable(selected))):
+            warnings.warn(
+                f"in {name!r}, a selector matches {target!r}, which Labels has as the target, so "
+                f"a model would see its answer. Leave it out with .exclude({target!r}).",
+                stacklevel=3,
+            )
+
+
 def _check_table(data: object) -> None:
     if not isinstance(data, TableDataset | pl.DataFrame):
         call = how_to_open(data) or "tl.from_pandas, tl.from_arrow or tl.from_dict"
         raise TypeError(
-            f"features learn from a TableDataset or a polars DataFrame, not {describe(data)}. "
+            f"features learn from a TableDataset or a polars DataFrame, not {type_name(data)}. "
             f"Make a dataset of it with {call}."
         )
 

@@ -7,18 +7,14 @@ from typing import Any, cast
 
 import polars as pl
 
+from tabload.plan.tensors import innermost
+
 _BITS: dict[object, int] = {
     pl.Boolean: 1,
     **{getattr(pl, f"Int{bits}"): bits - 1 for bits in (8, 16, 32, 64, 128)},
     **{getattr(pl, f"UInt{bits}"): bits for bits in (8, 16, 32, 64, 128)},
 }
 _FLOATS = [pl.Float16, pl.Float32, pl.Float64]
-
-
-def innermost(dtype: Any) -> pl.DataType:
-    while isinstance(dtype, pl.List | pl.Array):
-        dtype = dtype.inner
-    return cast(pl.DataType, dtype)
 
 
 def is_text(dtype: Any) -> bool:

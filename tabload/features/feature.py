@@ -23,7 +23,7 @@ from tabload.features.inverse import Decoder, invert
 from tabload.features.training import TrainingInputs
 from tabload.internals.polars import pipe_one
 from tabload.plan.expressions import column
-from tabload.remedies import describe
+from tabload.remedies import type_name
 
 #: A column name, selector or expression, or a list of them.
 Inputs = str | pl.Expr | Iterable[str | pl.Expr]
@@ -225,5 +225,5 @@ def _expression(item: object) -> pl.Expr:
         remedy = f"Give options by keyword, and a column's name as a string: '{item}'."
     raise TypeError(
         "inputs are column names, selectors or expressions, or lists of them, not "
-        f"{describe(item)}. {remedy}"
+        f"{type_name(item)}. {remedy}"
     )

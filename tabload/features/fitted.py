@@ -18,7 +18,7 @@ from tabload.features.casts import (
     compute_and_encode,
     compute_and_encode_once,
 )
-from tabload.features.dtypes import family, innermost
+from tabload.features.dtypes import family
 from tabload.features.encoder import Encoder
 from tabload.features.expressions import (
     PLAIN,
@@ -32,6 +32,7 @@ from tabload.features.expressions import (
 from tabload.features.training import TrainingInputs
 from tabload.internals.polars import pipe_one, pipe_with_dtype
 from tabload.plan.expressions import column, is_row_wise, is_unseeded
+from tabload.plan.tensors import innermost
 
 
 class Fitted:

@@ -13,10 +13,10 @@ import pyarrow as pa
 import torch
 
 from tabload.batch.ragged import Ragged
-from tabload.features.dtypes import innermost
 from tabload.features.elements import replace_elements
 from tabload.features.summaries import Floats
-from tabload.remedies import describe
+from tabload.plan.tensors import innermost
+from tabload.remedies import type_name
 from tabload.table import by_name
 
 
@@ -149,7 +149,7 @@ def _series(values: Any, decoder: Decoder) -> pl.Series:
     if not isinstance(values, pl.Series):
         raise TypeError(
             "inverse takes a tensor, a NumPy array, a Ragged, or a dict of those by column, not "
-            f"{describe(values)}."
+            f"{type_name(values)}."
         )
     if len(values):
         decoder.check(innermost(values.dtype))

@@ -12,12 +12,12 @@ import polars as pl
 from tabload.errors import NullValueError, SchemaError, StepError
 from tabload.features.codes import Lookup, key_type
 from tabload.features.counts import Counted, Counts
-from tabload.features.dtypes import innermost
 from tabload.features.elements import elements, holds_null, replace_elements, with_elements
 from tabload.features.encoder import Encoder, Json, Learner
 from tabload.features.feature import Feature, Inputs
 from tabload.features.inverse import Codes, Decoder, original_type
 from tabload.features.training import TrainingInputs
+from tabload.plan.tensors import innermost
 
 
 class Labels(Feature):

@@ -13,12 +13,12 @@ import numpy as np
 import polars as pl
 
 from tabload.errors import SchemaError
-from tabload.features.dtypes import innermost
 from tabload.features.elements import map_elements
 from tabload.features.encoder import Encoder, Json, Learner
 from tabload.features.feature import Feature, Inputs, at_least
 from tabload.features.inverse import Decoder, Numbers
 from tabload.features.summaries import Moments, Sketch
+from tabload.plan.tensors import innermost
 
 _LARGEST = {"Float32": float(np.finfo(np.float32).max), "Float64": float(np.finfo(np.float64).max)}
 

@@ -54,7 +54,10 @@ def read(storage: Storage, path: str) -> dict[str, Feature]:
     try:
         state = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise StateError(f"{path} is not valid JSON ({error}). {_REMEDY}") from error
+        remedy = _REMEDY
+        if content.startswith(b"PK"):  # torch.save writes a zip file
+            remedy = "For a checkpoint, pass what torch.load gives to Features.from_state_dict."
+        raise StateError(f"{path} is not valid JSON ({error}). {remedy}") from error
     return from_state(state, path)
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from tabload.indices import Rows
 from tabload.io.convert import check_columns, frame_from_arrow, polars_dtype, validate
 from tabload.io.digest import column_digest, json_digest
-from tabload.io.frame import GROUP_BYTES, FrameSource, describe, shape_metadata, shapes_in
+from tabload.io.frame import GROUP_BYTES, FrameSource, describe_schema, shape_metadata, shapes_in
 from tabload.io.sizes import split_frame
 from tabload.io.threads import parallel_map
 from tabload.machine import rank_cores
@@ -113,7 +113,7 @@ class ArrowRowsSource(Source):
         return json_digest(self.address(), content, *shapes_in(self._metadata))
 
     def address(self) -> str:
-        return json_digest("arrow rows", describe(self._schema))
+        return json_digest("arrow rows", describe_schema(self._schema))
 
     @once
     def _kept_content(self) -> str:

@@ -13,7 +13,7 @@ import torch
 from tabload.errors import SchemaError
 from tabload.io.arrays import column_of, copy_arrow, from_numpy, from_objects, tensor_to_numpy
 from tabload.io.pandas_frame import column_names, from_series, is_pandas
-from tabload.remedies import describe
+from tabload.remedies import type_name
 from tabload.table import frame_of
 
 
@@ -38,7 +38,7 @@ def _convert(values: Any) -> pa.Array | pl.Series:
     if is_pandas(values, "Series", "Index", "api.extensions.ExtensionArray"):
         return from_series(values)
     if hasattr(values, "column_names"):  # as in a Hugging Face DatasetDict
-        raise SchemaError(f"is {describe(values)}, a whole table. Open it with tl.from_arrow.")
+        raise SchemaError(f"is {type_name(values)}, a whole table. Open it with tl.from_arrow.")
     if isinstance(values, range):
         return pa.array(np.arange(values.start, values.stop, values.step, dtype=np.int64))
     if isinstance(values, Sequence) and not isinstance(values, str | bytes):
@@ -46,5 +46,5 @@ def _convert(values: Any) -> pa.Array | pl.Series:
     array = np.asanyarray(tensor_to_numpy(values) if isinstance(values, torch.Tensor) else values)
     if array.ndim == 0:
         remedy = "Make it dense with .toarray()" if hasattr(values, "toarray") else "Give a list"
-        raise SchemaError(f"is {describe(values)}, which is not a sequence of rows. {remedy}.")
+        raise SchemaError(f"is {type_name(values)}, which is not a sequence of rows. {remedy}.")
     return from_numpy(array)

@@ -23,7 +23,7 @@ from tabload.io.file import File
 from tabload.io.file_columns import FileColumns
 from tabload.io.file_versions import check_unchanged, sample_digest
 from tabload.io.footer import FileSchema, Footer
-from tabload.io.frame import describe
+from tabload.io.frame import describe_schema
 from tabload.io.listing import Listing, list_files
 from tabload.io.partitions import is_null_text, warn_of_null_words
 from tabload.io.paths import Found, Paths
@@ -365,7 +365,7 @@ class FileSource(Source, Generic[F]):
         check_unchanged(files)
         states = list(map(_state, self.footers))
         # Files that a filter has ruled out may have decided a type.
-        types = [describe(self._schema)] if self._columns.partition_keys else []
+        types = [describe_schema(self._schema)] if self._columns.partition_keys else []
         return json_digest(type(self).__name__, states, self._texts, *self._corrections, *types)
 
     def address(self) -> str:
@@ -376,7 +376,7 @@ class FileSource(Source, Generic[F]):
     def files(self) -> Sequence[SourceFile]:
         if not all(footer.file.version.tag for footer in self.footers):
             return ()
-        types = json_digest(type(self).__name__, describe(self._schema), repr(self.metadata))
+        types = json_digest(type(self).__name__, describe_schema(self._schema), repr(self.metadata))
         return [
             SourceFile(
                 json_digest(types, _state(footer), texts),

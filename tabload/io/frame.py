@@ -117,7 +117,7 @@ class FrameSource(Source):
         return json_digest(self.address(), self._content(), *ranges, *shapes_in(self._metadata))
 
     def address(self) -> str:
-        return json_digest("frame", describe(self._schema))
+        return json_digest("frame", describe_schema(self._schema))
 
     def _content(self) -> str:
         threads = rank_cores() if self._frame.estimated_size() > GROUP_BYTES else 1
@@ -226,7 +226,7 @@ def export_table(frame: pl.DataFrame) -> pa.Table | None:
     return table if table.num_columns and table.num_rows else None
 
 
-def describe(schema: pl.Schema) -> list[tuple[str, str]]:
+def describe_schema(schema: pl.Schema) -> list[tuple[str, str]]:
     return [(name, repr(dtype)) for name, dtype in schema.items()]
 
 

@@ -19,7 +19,7 @@ from tabload.indices import Rows
 from tabload.internals.polars import collect_batches
 from tabload.io.convert import check_columns, import_table
 from tabload.io.digest import json_digest
-from tabload.io.frame import FrameSource, describe, export_table
+from tabload.io.frame import FrameSource, describe_schema, export_table
 from tabload.io.lazy_files import files_digest
 from tabload.machine import rank_bytes
 from tabload.once import once
@@ -93,7 +93,7 @@ class LazySource(Source):
         # Estimates follow the files' sizes, and ids and addresses differ between processes.
         plan = self.query.explain(optimized=False)
         plan = re.sub(r"ESTIMATED ROWS: \d+|\bid: [\w-]+|\b0x[0-9a-f]{8,}", "", plan)
-        return json_digest("lazy", describe(self._schema), plan)
+        return json_digest("lazy", describe_schema(self._schema), plan)
 
     def beginning(self, rows: int) -> FrameSource | None:
         """At least the first `rows`, or None if that would take running the whole query."""

@@ -10,7 +10,7 @@ import polars as pl
 
 from tabload.internals.polars import file_scans
 from tabload.io.digest import json_digest
-from tabload.io.frame import describe
+from tabload.io.frame import describe_schema
 from tabload.io.storage import LocalStorage
 
 # Each end of a file is hashed too, since some file systems keep times only to the second.
@@ -27,7 +27,7 @@ def files_digest(query: pl.LazyFrame) -> str | None:
     for kind, paths, schema in scans or ():
         if kind not in ("csv", "ndjson"):
             return None
-        parts.append(describe(schema))
+        parts.append(describe_schema(schema))
         for path in paths:
             if (version := _version(disk, path.removeprefix("file://"))) is None:
                 return None

@@ -68,7 +68,8 @@ def partition_column(
     as_text = pl.Series(name, [None if is_null_text(t, True) else t for t in texts], pl.String)
     bare = pl.Series(name, [None if is_null_text(t, False) else t for t in texts], pl.String)
     if dtype is not None:
-        return _cast(as_text if dtype in (pl.String, pl.Categorical, pl.Enum) else bare, dtype)
+        is_text = dtype.base_type() in (pl.String, pl.Categorical, pl.Enum)
+        return _cast(as_text if is_text else bare, dtype)
     return as_text if (typed := _infer(bare)) is None else typed
 
 

@@ -19,7 +19,7 @@ from tabload.io.remote.faults import StoreError
 from tabload.io.storage import Storage
 from tabload.io.threads import parallel_map
 from tabload.io.urls import Resolver
-from tabload.remedies import describe, how_to_open
+from tabload.remedies import how_to_open, type_name
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -48,7 +48,7 @@ def find_files(
     if len(texts) < len(items):
         wrong = next(item for item in items if not isinstance(item, str | os.PathLike))
         raise TypeError(
-            f"source must be a path, URL or list of these, not {describe(wrong)}. For rows in "
+            f"source must be a path, URL or list of these, not {type_name(wrong)}. For rows in "
             f"memory use {how_to_open(wrong) or 'tl.from_arrow, tl.from_polars or tl.from_dict'}."
         )
     if not texts or not all(texts):

@@ -5,22 +5,22 @@ import multiprocessing
 import warnings
 
 from tabload.kernels import fallback, key_fallback
-from tabload.kernels.fallback import ROUNDS, Fields, mix, span_positions
+from tabload.kernels.fallback import ROUNDS, Fields, span_positions, splitmix
 
 __all__ = [
     "NATIVE",
     "ROUNDS",
     "Fields",
+    "concat",
     "gather",
     "gather_runs",
     "gather_spans",
     "hash_keys",
     "interleave",
-    "join",
-    "mix",
     "permute",
     "shift",
     "span_positions",
+    "splitmix",
     "table_add",
     "table_find",
     "table_items",
@@ -45,7 +45,7 @@ gather = _chosen.gather
 gather_runs = _chosen.gather_runs
 gather_spans = _chosen.gather_spans
 interleave = _chosen.interleave
-join = _chosen.join
+concat = _chosen.concat
 permute = _chosen.permute
 shift = _chosen.shift
 weave = _chosen.weave

@@ -14,51 +14,51 @@ Fields = tuple[tuple[int, int, Array], ...]  # offset in a record, width in byte
 ROUNDS = 6
 
 
-class Joined(NamedTuple):
+class Concat(NamedTuple):
     parts: list[Array]  # each with a row for a record
     stride: int
     starts: Array  # the number of each part's first record, then the total
 
 
-def join(buffers: tuple[Array, ...], stride: int) -> Joined:
+def concat(buffers: tuple[Array, ...], stride: int) -> Concat:
     """Number the buffers' records end to end. The gathers take this in place of one buffer."""
     if stride < 1:
         raise ValueError("the stride must be positive")
     parts = [_table(buffer, stride, 0, ()) for buffer in buffers]
-    return Joined(parts, stride, np.cumsum([0, *map(len, parts)]))
+    return Concat(parts, stride, np.cumsum([0, *map(len, parts)]))
 
 
-def shift(records: Joined, indices: Array, shifts: Array, values: Array) -> None:
+def shift(records: Concat, indices: Array, shifts: Array, values: Array) -> None:
     """Add to `values[i]` the shift of the part that holds record `indices[i]`."""
     if len(values) != len(indices) or len(shifts) != len(records.parts):
         raise ValueError("each index needs one value, and each part one shift")
     values += shifts[_part_of(records, indices)]
 
 
-def gather(records: Array | Joined, stride: int, indices: Array, fields: Fields) -> None:
+def gather(records: Array | Concat, stride: int, indices: Array, fields: Fields) -> None:
     """Copy each field of the chosen records into its column."""
-    joined = _joined(records, stride)
+    whole = _as_concat(records, stride)
     _table(np.empty(0), stride, len(indices), fields)
-    rows = _take(joined, indices)
+    rows = _take(whole, indices)
     for offset, width, column in fields:
         _bytes(column).reshape(len(rows), width)[:] = rows[:, offset : offset + width]
 
 
 def gather_runs(
-    records: Array | Joined, stride: int, starts: Array, counts: Array, length: int, fields: Fields
+    records: Array | Concat, stride: int, starts: Array, counts: Array, length: int, fields: Fields
 ) -> None:
     """Give each run `length` values in each column: zeros, then its `counts[i]` records' fields."""
     if len(counts) != len(starts) or length < 1:
         raise ValueError("each run needs a start, a count and a positive length")
-    joined = _joined(records, stride)
+    whole = _as_concat(records, stride)
     _table(np.empty(0), stride, len(starts) * length, fields)
     if (
-        (counts < 0) | (counts > length) | (starts < 0) | (starts > joined.starts[-1] - counts)
+        (counts < 0) | (counts > length) | (starts < 0) | (starts > whole.starts[-1] - counts)
     ).any():
         raise IndexError("a run is out of range")
     rows = np.zeros((len(starts), length, stride), np.uint8)
     positions = span_positions(starts, np.append(0, counts.cumsum()))
-    rows[np.arange(length)[::-1] < counts[:, None]] = _take(joined, positions)
+    rows[np.arange(length)[::-1] < counts[:, None]] = _take(whole, positions)
     for offset, width, column in fields:
         _bytes(column).reshape(*rows.shape[:2], width)[:] = rows[..., offset : offset + width]
 
@@ -73,14 +73,14 @@ def interleave(records: Array, stride: int, fields: Fields) -> None:
 
 
 def gather_spans(
-    heap: Array | Joined, size: int, starts: Array, offsets: Array, out: Array
+    heap: Array | Concat, size: int, starts: Array, offsets: Array, out: Array
 ) -> None:
     """Fill `out[offsets[i]:offsets[i + 1]]` from `heap[starts[i]:]`, in items of `size` bytes."""
     if size < 1 or len(offsets) != len(starts) + 1 or offsets[0]:
         raise ValueError("the offsets do not cover the output")
     if int(offsets[-1]) * size != out.nbytes:
         raise ValueError("the offsets do not cover the output")
-    items, lengths = _joined(heap, size), np.diff(offsets)
+    items, lengths = _as_concat(heap, size), np.diff(offsets)
     # A span must end in the part in which it starts.
     ends = items.starts[items.starts[:-1].searchsorted(starts, "right")]
     if ((offsets[1:] < 0) | (lengths < 0) | (starts < 0) | (starts > ends - lengths)).any():
@@ -136,7 +136,7 @@ def weave(first: Array, second: Array, share: int, total: int, phase: int, out: 
     out[turns], out[~turns] = first, second
 
 
-def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def splitmix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser: a bijection in which every bit affects every other."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -150,20 +150,20 @@ def _round_hash(digit: Array, radix: int, key: Array, bits: int) -> Array:
     return scaled
 
 
-def _joined(records: Array | Joined, stride: int) -> Joined:
-    joined = records if isinstance(records, Joined) else join((records,), stride)
-    if joined.stride != stride:
+def _as_concat(records: Array | Concat, stride: int) -> Concat:
+    whole = records if isinstance(records, Concat) else concat((records,), stride)
+    if whole.stride != stride:
         raise ValueError("the stride must be the records' own")
-    return joined
+    return whole
 
 
-def _part_of(records: Joined, indices: Array) -> Array:
+def _part_of(records: Concat, indices: Array) -> Array:
     if len(indices) and not 0 <= indices.min() <= indices.max() < records.starts[-1]:
         raise IndexError("a row is out of range")
     return records.starts[1:].searchsorted(indices, "right")
 
 
-def _take(records: Joined, indices: Array) -> Array:
+def _take(records: Concat, indices: Array) -> Array:
     parts = _part_of(records, indices)
     if len(records.parts) == 1:
         return records.parts[0].take(indices, axis=0)

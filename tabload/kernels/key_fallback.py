@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tabload.kernels.fallback import Array, mix
+from tabload.kernels.fallback import Array, splitmix
 from tabload.kernels.keys import VIEW_BYTES, Keys
 
 _LEAST_MERGE_ROWS = 1 << 18
@@ -20,7 +20,7 @@ def hash_keys(keys: Keys, seed: int, null: int, buckets: int, first: int, out: A
         hashes = _hash_strings(array, seed)
     else:
         integers = array.fill_null(0).to_numpy()
-        hashes = mix(integers * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
+        hashes = splitmix(integers * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
     if buckets:
         hashes = hashes % np.uint64(buckets) + np.uint64(first)
     hashes[array.is_null().to_numpy(zero_copy_only=False)] = null
@@ -119,12 +119,12 @@ def _hash_strings(array: pa.Array, seed: int) -> Array:
     data, offsets = _spans(array)
     starts, lengths = offsets[:-1], np.diff(offsets)
     padded = np.concatenate([data, np.zeros(8, np.uint8)])
-    hashes = mix(lengths.astype(np.uint64) + np.uint64(seed))
+    hashes = splitmix(lengths.astype(np.uint64) + np.uint64(seed))
     active, done = np.flatnonzero(lengths), 0
     while len(active):
         places = done + np.arange(8)
         word = padded[starts[active, None] + places] * (places < lengths[active, None])
-        hashes[active] = mix(hashes[active] ^ word.view("<u8")[:, 0])
+        hashes[active] = splitmix(hashes[active] ^ word.view("<u8")[:, 0])
         done += 8
         active = active[lengths[active] > done]
     return hashes

@@ -33,7 +33,7 @@ from tabload.loader.user_state import Resumables, has_state
 from tabload.loader.views import SamplerView
 from tabload.machine import rank_bytes, rank_cores
 from tabload.ranks import Group, Shard
-from tabload.remedies import describe, how_to_open
+from tabload.remedies import how_to_open, type_name
 from tabload.sampling.samplers import OrderedBatchSampler
 from tabload.workers.depth import WORKER_BYTES
 from tabload.workers.process.start import choose_context
@@ -66,7 +66,7 @@ def refuse_raw_table(dataset: Any, sampler: Any, stacks_items: bool) -> None:
         fails = stacks_items or (by_row and kind is not pl.DataFrame)
     if fails:
         raise TypeError(
-            f"tl.DataLoader needs a dataset, not {describe(dataset)}. Make one with "
+            f"tl.DataLoader needs a dataset, not {type_name(dataset)}. Make one with "
             f"{how_to_open(dataset)}."
         )
 

@@ -12,7 +12,7 @@ import polars as pl
 from tabload.errors import SchemaError
 from tabload.indices import Rows
 from tabload.io.digest import column_digest, json_digest
-from tabload.io.frame import describe
+from tabload.io.frame import describe_schema
 from tabload.once import once
 from tabload.plan.chunks import Chunk, Operator, RowLimit
 from tabload.plan.expressions import missing_column
@@ -44,7 +44,7 @@ class KeyedTable:
         """By its values, which have to be at hand in any case."""
         table, purpose = self.table, "the key of a cached join"
         digests = [column_digest(collect(table, [n], purpose).to_series()) for n in table.schema]
-        return json_digest(describe(table.schema), repr(table.metadata), self.keys, digests)
+        return json_digest(describe_schema(table.schema), repr(table.metadata), self.keys, digests)
 
     def find(self, frame: pl.DataFrame, keys: Sequence[str]) -> Rows:
         return self.index.find([frame.get_column(name) for name in keys])

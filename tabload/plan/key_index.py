@@ -20,7 +20,7 @@ _SPARSEST = 8
 
 def key_kind(name: str, dtype: pl.DataType) -> str:
     """Columns of one kind can be matched with each other."""
-    if dtype in (pl.String, pl.Categorical, pl.Enum):
+    if dtype.base_type() in (pl.String, pl.Categorical, pl.Enum):
         return "strings"
     if dtype.is_integer():
         return "integers"
@@ -112,7 +112,7 @@ def _comparable(column: pl.Series) -> pl.Series:
     column = column.alias("")  # polars takes "^a$" for a pattern
     if column.dtype in (pl.String, pl.UInt64, pl.Int128, pl.UInt128):
         return column
-    if column.dtype in (pl.Categorical, pl.Enum):
+    if isinstance(column.dtype, pl.Categorical | pl.Enum):
         return column.cast(pl.String)
     return column.to_physical().cast(pl.Int64)
 

@@ -15,7 +15,7 @@ from tabload.plan.chunks import Chunk, Operator, RowLimit, run
 from tabload.plan.stacking import tighten
 from tabload.plan.step import Step
 from tabload.plan.tensors import retyped
-from tabload.remedies import describe, library
+from tabload.remedies import library, type_name
 from tabload.table import ColumnMetadata, frame_of, pick
 
 _SAMPLE_ROWS = 1024
@@ -123,7 +123,7 @@ class MapBatches(Step):
         if not isinstance(result, pl.DataFrame):
             remedy = _CONVERSIONS.get(library(result), "Wrap it in pl.DataFrame(...).")
             raise StepError(
-                f"{self._name} must return a polars DataFrame, not {describe(result)}. {remedy}"
+                f"{self._name} must return a polars DataFrame, not {type_name(result)}. {remedy}"
             )
         if result.height != chunk.frame.height:
             raise StepError(

@@ -41,7 +41,7 @@ class Store:
     #: Whether it is mapped from disk, and the entry of a cache that it is the whole of.
     is_mapped = False
     folder: Path | None = None
-    #: False for one that only points into others, and so cannot be joined end to end.
+    #: False for one that only points into others, and so cannot be concatenated.
     has_records = True
 
     def __init__(self, layout: Layout, rows: int, regions: Mapping[str, Region]) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 import polars as pl
 
 from tabload.io import FrameSource
-from tabload.store.joined import JoinedStore
+from tabload.store.concat import ConcatStore
 from tabload.store.memory import materialise
 from tabload.store.records import Store
 
 
 def with_spare_row(store: Store, row: Callable[[pl.Schema], pl.DataFrame]) -> Store:
-    return JoinedStore([store, materialise(FrameSource(row(store.layout.schema))).store])
+    return ConcatStore([store, materialise(FrameSource(row(store.layout.schema))).store])
 
 
 def null_row(schema: pl.Schema) -> pl.DataFrame:

@@ -18,7 +18,7 @@ from tabload.errors import CacheError
 from tabload.indices import Rows
 from tabload.internals.polars import to_extension
 from tabload.io.digest import json_digest
-from tabload.io.frame import describe
+from tabload.io.frame import describe_schema
 from tabload.region import Region
 from tabload.store.records import Store
 from tabload.table import CHUNK_BYTES, ColumnMetadata, Source, Table, View, frame_of, marks_of
@@ -145,7 +145,7 @@ class Stored(Source):
         )
 
     def address(self) -> str:
-        return json_digest(self.identity(), describe(self._schema))
+        return json_digest(self.identity(), describe_schema(self._schema))
 
     def store_rows(self, rows: Rows) -> Rows:
         return rows if self._chosen is None else self._chosen.data.view(np.int64).take(rows)

@@ -7,7 +7,7 @@ import numpy as np
 from tabload.plan.concat import Concat
 from tabload.plan.join import Join
 from tabload.plan.step import Step
-from tabload.store.joined import JoinedStore
+from tabload.store.concat import ConcatStore
 from tabload.store.linked import LinkedStore
 from tabload.store.memory import materialise
 from tabload.store.table import Stored
@@ -21,7 +21,7 @@ def stored_as(table: Table) -> Stored | None:
     if (view := table.view()) is None:
         return None
     if isinstance(view.table, Concat):
-        whole = _joined(view.table, map(stored_as, view.table.inputs))
+        whole = _concatenated(view.table, map(stored_as, view.table.inputs))
     elif isinstance(view.table, Join):
         left = stored_as(view.table.input)
         whole = None if left is None else _linked(view.table, left)
@@ -41,8 +41,8 @@ def in_stores(table: Table) -> Table:
     view = table.view()
     if isinstance(table, Concat) and any(part.cached for part in table.inputs):
         parts = [in_stores(part) for part in table.inputs]
-        joined = _joined(table, (part if isinstance(part, Stored) else None for part in parts))
-        return Concat(parts) if joined is None else joined
+        whole = _concatenated(table, (part if isinstance(part, Stored) else None for part in parts))
+        return Concat(parts) if whole is None else whole
     inputs = view.table.inputs if view is not None and isinstance(view.table, Concat) else []
     if inputs and all(isinstance(part, Stored) or part.view() for part in inputs):
         return table  # their layouts differ, so each is read by itself
@@ -70,14 +70,14 @@ def _linked(join: Join, left: Stored) -> Stored:
     return Stored(store, join.metadata, join.identity, join.locate)
 
 
-def _joined(concat: Concat, found: Iterable[Stored | None]) -> Stored | None:
+def _concatenated(concat: Concat, found: Iterable[Stored | None]) -> Stored | None:
     parts = [part for part in found if part is not None and part.store.has_records]
     if len(parts) < len(concat.inputs) or any(
         (part.store.layout.schema, part.columns) != (parts[0].store.layout.schema, parts[0].columns)
         for part in parts
     ):
         return None
-    store, rows = JoinedStore([part.store for part in parts]), None
+    store, rows = ConcatStore([part.store for part in parts]), None
     if not all(part.has_every_row for part in parts):
         starts = np.cumsum([0, *(part.store.rows for part in parts[:-1])])
         rows = np.concatenate(

@@ -198,3 +198,8 @@ def test_a_features_error_leaves_out_polars_plan():
     with pytest.raises(SchemaError, match="holds neither numbers") as caught:
         tl.from_dict({"id": ["30"]}).select(scaled)
     assert "\n" not in str(caught.value)
+
+
+def test_split_says_that_it_takes_one_share():
+    with pytest.raises(TypeError, match="one share that is held out"):
+        tl.from_polars(SEVEN).split([0.8, 0.2])

@@ -177,3 +177,11 @@ def test_times_are_looked_up_as_arrays_and_as_a_batchs_integers():
     table = tl.from_polars(USERS.select("age", t=c("user").cast(pl.Datetime("ns"))))
     for keys in (np.array([2, 5], "M8[ns]"), table[[2, 0]]["t"]):
         assert table.lookup(keys, on="t")["age"].tolist() == [20, 50]
+
+
+def test_a_categorical_with_its_own_categories_is_a_key():
+    kind = pl.Categorical("cities")
+    cities = tl.from_polars(pl.DataFrame({"city": pl.Series(["b", "a"], dtype=kind), "n": [1, 2]}))
+    visits = tl.from_dict({"city": ["a", "b", "a"]})
+    assert visits.join(cities, on="city")[:]["n"].tolist() == [2, 1, 2]
+    assert cities.lookup(pl.Series(["a"], dtype=kind), on="city")["n"].tolist() == [2]

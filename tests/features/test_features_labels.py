@@ -113,3 +113,12 @@ def test_a_cache_key_follows_the_classes_but_not_their_counts(lenient):
         for values in ([1, 2], [2, 2, 1], [1, 3])
     )
     assert first == recounted != other
+
+
+def test_a_selector_that_takes_the_target_for_an_input_is_warned_of():
+    frame, text = pl.DataFrame({"city": ["a"], "pet": ["dog"]}), pl.selectors.string()
+    with pytest.warns(UserWarning, match=r"in 'x'.*'pet'.*exclude\('pet'\)"):
+        Features.fit(frame, x=tl.features.Vocabulary(text), y=Labels("pet"))
+    for inputs in (text.exclude("pet"), ["city", "pet"]):
+        fitted = Features.fit(frame, x=tl.features.Vocabulary(inputs), y=Labels("pet"))
+        assert "city" in fitted["x"].columns

@@ -294,3 +294,9 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 def test_mistakes(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_loading_a_checkpoint_as_a_file_names_from_state_dict(tmp_path):
+    torch.save(fitted().state_dict(), tmp_path / "model.pt")
+    with pytest.raises(StateError, match="from_state_dict"):
+        Features.load(tmp_path / "model.pt")

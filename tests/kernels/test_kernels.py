@@ -146,49 +146,49 @@ lengths = st.lists(st.sampled_from([0, 1, 2, 50, 3000]), min_size=1, max_size=9)
 
 @either
 @given(widths, lengths, st.integers(0, 200), seeds)
-def test_joined_buffers_gather_as_one(kernel, widths, lengths, wanted, seed):
+def test_concatenated_buffers_gather_as_one(kernel, widths, lengths, wanted, seed):
     layout, stride = places(widths, 1)
     parts = tuple(noise(seed + i, length, stride) for i, length in enumerate(lengths))
-    joined, whole = kernel.join(parts, stride), np.concatenate(parts)
+    together, whole = kernel.concat(parts, stride), np.concatenate(parts)
     indices = np.random.default_rng(seed).integers(0, len(whole), wanted)
     fields = tuple((at, width, np.empty((wanted, width), np.uint8)) for at, width in layout)
-    kernel.gather(joined, stride, indices, fields)
+    kernel.gather(together, stride, indices, fields)
     for at, width, column in fields:
         assert np.array_equal(column, whole[indices, at : at + width])
     shifts, values = 7 - 5 * np.arange(len(parts)), indices.copy()
-    kernel.shift(joined, indices, shifts, values)
+    kernel.shift(together, indices, shifts, values)
     assert np.array_equal(values, indices + shifts.repeat(lengths)[indices])
 
 
 @either
 @given(lengths, st.sampled_from([1, 3, 8]), seeds)
-def test_spans_of_joined_buffers(kernel, lengths, size, seed):
+def test_spans_of_concatenated_buffers(kernel, lengths, size, seed):
     parts = tuple(noise(seed + i, length, size) for i, length in enumerate(lengths))
     random, whole, ends = np.random.default_rng(seed), np.concatenate(parts), np.cumsum(lengths)
     owners = random.integers(0, len(parts), 1100)
     starts = random.integers((ends - lengths)[owners], ends[owners], endpoint=True)
     counts = np.minimum(random.integers(0, 200, 1100), ends[owners] - starts)
     out, offsets = np.empty((counts.sum(), size), np.uint8), np.append(0, counts.cumsum())
-    kernel.gather_spans(kernel.join(parts, size), size, starts, offsets, out)
+    kernel.gather_spans(kernel.concat(parts, size), size, starts, offsets, out)
     spans = [whole[start : start + count] for start, count in zip(starts, counts, strict=True)]
     assert np.array_equal(out, np.concatenate(spans))
 
 
 @either
-def test_joined_buffers_check_their_bounds(kernel):
-    joined, out = kernel.join((noise(0, 3, 2), noise(1, 2, 2)), 2), np.empty(4, np.uint8)
+def test_concatenated_buffers_check_their_bounds(kernel):
+    together, out = kernel.concat((noise(0, 3, 2), noise(1, 2, 2)), 2), np.empty(4, np.uint8)
     for outside in (i64(0, 5), i64(-1, 0)):
         with pytest.raises(IndexError):
-            kernel.gather(joined, 2, outside, ((0, 2, out),))
+            kernel.gather(together, 2, outside, ((0, 2, out),))
         with pytest.raises(IndexError):
-            kernel.shift(joined, outside, i64(0, 0), i64(0, 0))
+            kernel.shift(together, outside, i64(0, 0), i64(0, 0))
     for start in (2, 4, 6, -1):  # the first would cross from one buffer to the next
         with pytest.raises(IndexError):
-            kernel.gather_spans(joined, 2, i64(start), i64(0, 2), out)
+            kernel.gather_spans(together, 2, i64(start), i64(0, 2), out)
     with pytest.raises(ValueError, match="stride"):
-        kernel.gather(joined, 4, i64(0), ((0, 4, out),))
+        kernel.gather(together, 4, i64(0), ((0, 4, out),))
     with pytest.raises(ValueError, match="one shift"):
-        kernel.shift(joined, i64(0), i64(0), i64(0))
+        kernel.shift(together, i64(0), i64(0), i64(0))
 
 
 @either
@@ -202,7 +202,7 @@ def test_runs(kernel, widths, lengths, length, seed):
     expected = np.zeros((9, length, stride), np.uint8)
     for run, start, count in zip(expected, starts, counts, strict=True):
         run[length - count :] = whole[start : start + count]
-    for records in (whole, kernel.join(parts, stride)):
+    for records in (whole, kernel.concat(parts, stride)):
         fields = tuple((at, width, noise(0, 9, length, width)) for at, width in layout)
         kernel.gather_runs(records, stride, starts, counts, length, fields)
         for at, width, column in fields:

@@ -39,7 +39,7 @@ def columns(draw, count):
     return [draw(chunks) for _ in range(count)]
 
 
-def mix(x):
+def splitmix(x):
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
     return x ^ x >> 31
@@ -47,10 +47,10 @@ def mix(x):
 
 def plain_hash(value, seed):
     if isinstance(value, int):
-        return mix(value * 0x9E3779B97F4A7C15 + seed & MASK)
-    state = mix(seed + len(value) & MASK)
+        return splitmix(value * 0x9E3779B97F4A7C15 + seed & MASK)
+    state = splitmix(seed + len(value) & MASK)
     for at in range(0, len(value), 8):
-        state = mix(state ^ int.from_bytes(value[at : at + 8], "little"))
+        state = splitmix(state ^ int.from_bytes(value[at : at + 8], "little"))
     return state
 
 

@@ -13,7 +13,7 @@ from tabload.io.delta.options import for_deltalake, for_reading
 from tabload.io.paths import Found
 from tabload.io.remote.options import secrets_in
 from tabload.io.urls import Resolver
-from tabload.remedies import describe, how_to_open
+from tabload.remedies import how_to_open, type_name
 
 _STORES = {
     **dict.fromkeys(("", "file"), "local"),
@@ -30,7 +30,7 @@ class Location:
         if not isinstance(source, str | os.PathLike):
             call = how_to_open(source)
             raise TypeError(
-                f"source must be the path or URL of one Delta table, not {describe(source)}. "
+                f"source must be the path or URL of one Delta table, not {type_name(source)}. "
                 + (f"Use {call}." if call else "To combine tables, use tl.concat.")
             )
         if not (text := os.fspath(source)):

@@ -13,7 +13,7 @@ from tabload.io.digest import json_digest
 from tabload.io.file import File
 from tabload.io.file_columns import FileColumns
 from tabload.io.footer import Footer
-from tabload.io.frame import describe
+from tabload.io.frame import describe_schema
 from tabload.io.pandas_index import PandasIndex
 from tabload.io.parquet import ParquetSource
 from tabload.io.parquet_footer import ParquetFooter
@@ -44,14 +44,14 @@ class DeltaSource(ParquetSource):
 
     def cache_key(self) -> str:
         # A commit can change the schema and no file.
-        return json_digest(super().cache_key(), describe(self.schema))
+        return json_digest(super().cache_key(), describe_schema(self.schema))
 
     def address(self) -> str:
         if self.listing.is_latest:
             return super().address()
         # Two versions that were asked for are two tables, even under one cache(version=).
         paths = [file.path for file in self.listing.found]
-        return json_digest(super().address(), paths, describe(self.schema))
+        return json_digest(super().address(), paths, describe_schema(self.schema))
 
 
 class _LoggedColumns(FileColumns):

@@ -57,11 +57,11 @@ INLINE void copy_field(const Tile *tile, char *out, size_t offset, size_t width,
 /* The addresses of a tile of rows. Past the last row, it repeats. */
 INLINE int locate(const Records *records, size_t stride, const void *indices, size_t rows,
                   size_t base, uintptr_t *ring) {
-    const Joined *joined = records->joined;
+    const Concat *whole = records->whole;
     for (size_t i = 0; i < TILE; i++) {
         uint64_t index = load64(indices, MIN(base + i, rows - 1));
         if (index >= records->total) return -1;
-        ring[base % RING + i] = joined ? joined_address(joined, index)
+        ring[base % RING + i] = whole ? concat_address(whole, index)
                                        : (uintptr_t)records->buffer.buf + index * stride;
     }
     return 0;

@@ -1,7 +1,7 @@
 /* The hash of a key that never changes. */
 #include "keys.h"
 
-INLINE uint64_t mix(uint64_t x) {
+INLINE uint64_t splitmix(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ull;
     x = (x ^ (x >> 27)) * 0x94D049BB133111EBull;
     return x ^ (x >> 31);
@@ -9,14 +9,14 @@ INLINE uint64_t mix(uint64_t x) {
 
 /* The length, then the little-endian words one by one. `bytes` is as `string_at` gave it. */
 INLINE uint64_t hash_string(const char *bytes, size_t length, uint64_t seed) {
-    uint64_t state = mix(seed + length);
-    for (size_t word = 0; word < length / 8; word++) state = mix(state ^ load64(bytes, word));
+    uint64_t state = splitmix(seed + length);
+    for (size_t word = 0; word < length / 8; word++) state = splitmix(state ^ load64(bytes, word));
     size_t rest = length % 8;
     if (!rest) return state;
     /* A view has room for a whole first word. Later ones are read from the string's end. */
     uint64_t last = length < 8 ? low_bytes(load64(bytes, 0), rest)
                                : load64(bytes + length - 8, 0) >> 8 * (8 - rest);
-    return mix(state ^ last);
+    return splitmix(state ^ last);
 }
 
 static int hash_rows(const Keys *keys, uint64_t seed, uint64_t null, uint64_t buckets,
@@ -33,7 +33,7 @@ static int hash_rows(const Keys *keys, uint64_t seed, uint64_t null, uint64_t bu
             if (!bytes) return -1;
             hash = hash_string(bytes, length, seed);
         } else {
-            hash = mix(load64(keys->values.buf, row) * 0x9E3779B97F4A7C15ull + seed);
+            hash = splitmix(load64(keys->values.buf, row) * 0x9E3779B97F4A7C15ull + seed);
         }
         store64(out, row, buckets ? hash % buckets + first : hash);
     }

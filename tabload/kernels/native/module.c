@@ -2,7 +2,7 @@
 #include "common.h"
 
 #define KERNELS(X) \
-    X(gather) X(gather_runs) X(gather_spans) X(hash_keys) X(interleave) X(join) X(permute) \
+    X(gather) X(gather_runs) X(gather_spans) X(hash_keys) X(interleave) X(concat) X(permute) \
     X(shift) X(table_add) X(table_find) X(table_items) X(table_new) X(weave)
 
 #define DECLARE(name) PyObject *name(PyObject *self, PyObject *args);

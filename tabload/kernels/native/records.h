@@ -9,11 +9,11 @@ typedef struct {
     uint32_t *first;    /* for each run of 2**bits numbers, the first part that has one of them */
     int bits;
     Py_buffer *buffers;
-} Joined;
+} Concat;
 
-/* An argument that is a buffer, or else what `join` made. */
+/* An argument that is a buffer, or else what `concat` made. */
 typedef struct {
-    const Joined *joined;
+    const Concat *whole;
     Py_buffer buffer;
     size_t total;
 } Records;
@@ -22,12 +22,12 @@ int open_records(PyObject *object, Py_ssize_t stride, Records *records);
 void close_records(Records *records);
 
 /* `index` must be below the total. */
-INLINE size_t part_of(const Joined *joined, uint64_t index) {
-    size_t part = joined->first[index >> joined->bits];
-    while (index >= joined->ends[part]) part++;
+INLINE size_t part_of(const Concat *whole, uint64_t index) {
+    size_t part = whole->first[index >> whole->bits];
+    while (index >= whole->ends[part]) part++;
     return part;
 }
 
-INLINE uintptr_t joined_address(const Joined *joined, uint64_t index) {
-    return joined->origins[part_of(joined, index)] + index * joined->stride;
+INLINE uintptr_t concat_address(const Concat *whole, uint64_t index) {
+    return whole->origins[part_of(whole, index)] + index * whole->stride;
 }

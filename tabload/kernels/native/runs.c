@@ -35,10 +35,10 @@ static void copy_run(char *to, const char *from, size_t count, size_t stride, si
 
 /* The address of a record, and how many of the `count` from it on lie in the same buffer. */
 INLINE const char *find(const Records *records, size_t stride, uint64_t start, size_t *count) {
-    const Joined *joined = records->joined;
-    if (!joined) return (const char *)records->buffer.buf + start * stride;
-    *count = MIN(*count, joined->ends[part_of(joined, start)] - start);
-    return (const char *)joined_address(joined, start);
+    const Concat *whole = records->whole;
+    if (!whole) return (const char *)records->buffer.buf + start * stride;
+    *count = MIN(*count, whole->ends[part_of(whole, start)] - start);
+    return (const char *)concat_address(whole, start);
 }
 
 static int copy_runs(const Records *records, size_t stride, const void *starts, const void *counts,

@@ -12,14 +12,14 @@ typedef struct {
 /* In a loop of its own, so that no prefetch has to wait for a look-up. */
 static int locate(const Records *heap, size_t size, const char *starts, size_t count,
                   Place *restrict places) {
-    const Joined *joined = heap->joined;
+    const Concat *whole = heap->whole;
     for (size_t i = 0; i < count; i++) {
         uint64_t start = load64(starts, i), end = heap->total;
-        uintptr_t origin = joined ? 0 : (uintptr_t)heap->buffer.buf;
+        uintptr_t origin = whole ? 0 : (uintptr_t)heap->buffer.buf;
         if (start > end) return -1;
-        if (joined && start < end) {
-            size_t part = part_of(joined, start);
-            origin = joined->origins[part], end = joined->ends[part];
+        if (whole && start < end) {
+            size_t part = part_of(whole, start);
+            origin = whole->origins[part], end = whole->ends[part];
         }
         places[i] = (Place){origin + start * size, (end - start) * size};
     }

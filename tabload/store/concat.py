@@ -16,7 +16,7 @@ from tabload.store.layout import Part, nulls_name, records_name
 from tabload.store.records import Store
 
 
-class JoinedStore(Store):
+class ConcatStore(Store):
     """Each level's records are numbered end to end, so a list's start moves with its store."""
 
     def __init__(self, stores: Sequence[Store]) -> None:
@@ -24,18 +24,18 @@ class JoinedStore(Store):
         self._stores: list[Store] = [
             one
             for store in stores
-            for one in (store._stores if isinstance(store, JoinedStore) else [store])
+            for one in (store._stores if isinstance(store, ConcatStore) else [store])
         ]
         super().__init__(stores[0].layout, sum(store.rows for store in stores), {})
         self.is_mapped = any(store.is_mapped for store in stores)
         self.sizes = Counter[str]()
         for store in stores:
             self.sizes.update(store.sizes)
-        self._joined: dict[int, tuple[Any, Rows]] = {}
+        self._levels: dict[int, tuple[Any, Rows]] = {}
         self._bitmaps: dict[int, tuple[Any, Rows]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JoinedStore, (self._given,)
+        return ConcatStore, (self._given,)
 
     @once
     def starts(self) -> Rows:
@@ -56,7 +56,7 @@ class JoinedStore(Store):
 
     def _null_bytes(self, part: Part, places: Rows, records: Rows) -> tuple[Bytes, Rows]:
         if part.number not in self._bitmaps:
-            self._bitmaps[part.number] = self._join_bitmaps(part)
+            self._bitmaps[part.number] = self._concat_bitmaps(part)
         bitmaps, shifts = self._bitmaps[part.number]
         places, found = places.copy(), np.empty(len(places), np.uint8)
         self._shift(part, places, records, shifts)
@@ -69,18 +69,18 @@ class JoinedStore(Store):
 
     def _level(self, level: int) -> tuple[Any, Rows]:
         """A level's records, and the number of each store's first."""
-        if level not in self._joined:
+        if level not in self._levels:
             buffers = tuple(store.regions[records_name(level)].data for store in self._stores)
             stride = self.layout.strides[level]
             starts = np.cumsum([0, *(len(buffer) // stride for buffer in buffers)])
-            self._joined[level] = kernels.join(buffers, stride), starts
-        return self._joined[level]
+            self._levels[level] = kernels.concat(buffers, stride), starts
+        return self._levels[level]
 
-    def _join_bitmaps(self, part: Part) -> tuple[Any, Rows]:
+    def _concat_bitmaps(self, part: Part) -> tuple[Any, Rows]:
         """Each begins on a byte, so its bits lie further on than the values that they describe."""
         values = self._level(part.level)[1] * part.count
         sizes = -(-np.diff(values) // 8)
         zeros = np.frombuffer(private_map(int(sizes.max())), np.uint8)
         regions = (store.regions.get(nulls_name(part)) for store in self._stores)
         bitmaps = (r.data if r else zeros[:size] for r, size in zip(regions, sizes, strict=True))
-        return kernels.join(tuple(bitmaps), 1), 8 * np.cumsum([0, *sizes]) - values
+        return kernels.concat(tuple(bitmaps), 1), 8 * np.cumsum([0, *sizes]) - values
