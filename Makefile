@@ -10,13 +10,16 @@ endif
 INSTALL += --quiet --constraint constraints.txt $(PIP_OPTIONS)
 SETUP := pyproject.toml setup.py constraints.txt $(wildcard tabload/kernels/native/*)
 
-.PHONY: demo test docs lint sanitize wheel
+.PHONY: demo test test-all docs lint sanitize wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/flights.py
 
 test: $(VENV)/.installed-for-tests
 	$(BIN)/python -m pytest -q --numprocesses 3 --dist worksteal
+
+test-all: export TABLOAD_ALL_TESTS = 1
+test-all: test
 
 docs: $(VENV)/.installed-for-docs
 	$(BIN)/mkdocs build

@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+from effort import THOROUGH
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -8,7 +9,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=60,
+    max_examples=160 if THOROUGH else 40,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tabload")

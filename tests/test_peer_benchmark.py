@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from effort import slow
 
 ROOT = Path(__file__).parent.parent
 
@@ -66,6 +67,7 @@ def test_the_row_check_catches_a_wrong_epoch():
             check(*arguments)
 
 
+@slow
 def test_the_whole_job_is_checked_merged_and_reported(tmp_path):
     from benchmarks.peers.markdown import markdown
     from benchmarks.peers.results import add_record, open_results

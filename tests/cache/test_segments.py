@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import ids, output, rows
 from polars.testing import assert_frame_equal
@@ -85,7 +86,7 @@ changes = st.tuples(st.integers(0, 3), st.integers(0, 2), st.sampled_from([None,
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-@settings(max_examples=6)
+@examples(4)
 @given(st.lists(st.lists(changes, min_size=1, max_size=5), min_size=2, max_size=3))
 def test_after_any_changes_the_cache_equals_polars(name, days):
     with tempfile.TemporaryDirectory() as folder:

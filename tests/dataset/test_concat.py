@@ -7,7 +7,8 @@ from pathlib import Path
 import polars as pl
 import psutil
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import ids, rows, rows_of_two_ranks
 from polars.testing import assert_frame_equal
@@ -42,7 +43,7 @@ def part(kind, frame, folder):
 kinds = st.sampled_from(["file", "frame", "function", "memory", "disk", "view", "wider"])
 
 
-@settings(max_examples=25)
+@examples(15)
 @given(
     st.lists(st.tuples(kinds, st.sampled_from([0, 1, 30, 45])), max_size=3),
     st.sampled_from(["file", "memory", "disk"]),

@@ -9,7 +9,8 @@ import psutil
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import rows, rows_of_two_ranks, values
 from polars.testing import assert_frame_equal
@@ -46,7 +47,7 @@ def tables(kinds, seed):
     return events.drop("n"), users.drop("n"), [f"k{i}" for i in range(len(kinds))]
 
 
-@settings(max_examples=30)
+@examples(15)
 @given(
     st.lists(st.sampled_from(list(KEYS)), min_size=1, max_size=2),
     st.sampled_from(["inner", "left"]),
@@ -139,7 +140,7 @@ def test_bad_joins_are_explained():
 
 @pytest.mark.parametrize("scale", [1, 10**12])
 @given(st.lists(st.integers(0, 3), max_size=3), st.integers(0, 99))
-@settings(max_examples=15)
+@examples(10)
 def test_looked_up_keys_lead_each_tensors_shape(scale, shape, seed):
     users = USERS.with_columns(c("user") * scale, x=pl.concat_arr("age", "age"))
     table = tl.from_polars(users).cache().sort("age")

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 import psutil
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import rows_of_two_ranks, values
 
@@ -46,7 +47,7 @@ def by_hand(frame, length, stride, pad):
             } | ({"mask": [False] * blank + [True] * len(run)} if pad else {})
 
 
-@settings(max_examples=50)
+@examples(25)
 @given(
     st.tuples(st.integers(0, 99), st.booleans(), st.booleans()),
     st.tuples(st.integers(1, 9), st.integers(1, 3), st.booleans()),

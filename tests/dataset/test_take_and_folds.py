@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import ids, rows_of_two_ranks
 from polars.testing import assert_frame_equal
@@ -25,7 +26,7 @@ FRAME = pl.DataFrame(
     }
 )
 GOLDEN = [[3, 5, 10, 12], [1, 14, 20, 28], [5, 7, 9, 13], [2, 3, 4, 10]]
-few = settings(max_examples=20)
+few = examples(12)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,8 @@
 
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import without_nan
 
@@ -42,7 +43,7 @@ def mapped(function, value, dtype, fill_arrays=False):
 
 
 @pytest.mark.parametrize(("dtype", "rows"), SHAPES, ids=range(len(SHAPES)))
-@settings(max_examples=12)
+@examples(12)
 @given(data=st.data())
 def test_lists_are_fitted_and_encoded_as_their_items(dtype, rows, data):
     lists, items = data.draw(st.lists(rows, max_size=5)), []

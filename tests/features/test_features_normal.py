@@ -1,7 +1,8 @@
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.preprocessing import QuantileTransformer
 
@@ -44,7 +45,7 @@ def test_it_agrees_with_scikit_learn(rows):
     assert_agrees(train, train.select(pl.all() * 3 - 4.5))
 
 
-@settings(max_examples=25)
+@examples(15)
 @given(st.integers(-3, 3), st.lists(st.none() | st.integers(-3, 3), max_size=12))
 def test_it_agrees_on_a_few_rows(first, rest):
     test = pl.DataFrame({"x": [None, *np.arange(-4, 4.5, 0.5)]})

@@ -1,16 +1,13 @@
-"""Hugging Face's Trainer, by the manual's recipe.
-
-The test on two ranks takes too long for CI. Run it with TABLOAD_SLOW_TESTS=1.
-"""
+"""Hugging Face's Trainer, by the manual's recipe."""
 
 import gc
-import os
 from pathlib import Path
 
 import polars as pl
 import pytest
 import torch
 import trainer_scenarios as scenarios
+from effort import slow
 from recipes import run_block
 from trainer_scenarios import EPOCHS, RESUMES, Model, arguments, table, table_trainer
 from two_ranks import ROWS, Results, flat, torchrun
@@ -133,7 +130,7 @@ def test_a_text_model_gets_what_it_would_from_each_row_alone(tmp_path, transform
     torch.testing.assert_close(logits, alone)
 
 
-@pytest.mark.skipif(not os.environ.get("TABLOAD_SLOW_TESTS"), reason="needs TABLOAD_SLOW_TESTS=1")
+@slow
 @pytest.mark.timeout(300)
 def test_on_two_ranks(tmp_path_factory):
     script = Path(scenarios.__file__)

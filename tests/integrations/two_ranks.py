@@ -19,6 +19,7 @@ from filelock import FileLock
 
 import tabload as tl
 
+TESTS = str(Path(__file__).parents[1])
 ROWS = 101  # odd, so that a padding sampler would repeat a row
 ORDERS = ["plain", "shuffled", "window", "weighted", "groups", "tokens"]
 ENVIRONMENT = {
@@ -101,7 +102,7 @@ def run(*arguments):
     """Python with these arguments. Returns its exit status and output."""
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | ENVIRONMENT | {"MASTER_PORT": str(free_port())},
+        env=os.environ | ENVIRONMENT | {"MASTER_PORT": str(free_port()), "PYTHONPATH": TESTS},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -22,7 +23,7 @@ NUMBERS = st.one_of(
 )
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@examples(40)
 @given(arrays.arrays(NUMBERS, arrays.array_shapes(max_dims=4, max_side=3)), st.booleans())
 def test_an_array_comes_back_as_it_went_in(array, transposed):
     array = array.T[::-1] if transposed else array

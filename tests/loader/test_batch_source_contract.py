@@ -10,7 +10,8 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from loader_datasets import Batches, Items
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, default_collate
@@ -106,7 +107,7 @@ def test_every_kind_of_source_has_a_case(tmp_path):
 
 
 @pytest.mark.parametrize("opened", [False, True])
-@settings(max_examples=8)
+@examples(8)
 @given(data=st.data())
 def test_it_gives_the_rows_asked_for_in_their_order(case, opened, data):
     make, expected = case

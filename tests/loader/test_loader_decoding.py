@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import ids, rows, values
 
@@ -31,7 +32,7 @@ def table(tmp_path_factory):
     return tl.scan_parquet(folder).with_columns(both=tl.stack("x", ID * 1.0), one=tl.stack(ID))
 
 
-@settings(max_examples=14)
+@examples(7)
 @given(
     st.sampled_from([False, "window"]),
     st.integers(100, 1500),

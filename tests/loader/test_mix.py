@@ -10,7 +10,8 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from hypothesis import example, given, settings
+from effort import examples
+from hypothesis import example, given
 from hypothesis import strategies as st
 from loader_datasets import Batches, Items
 from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, Subset, TensorDataset
@@ -65,7 +66,7 @@ def mixes(draw):
 
 
 @every_shuffle
-@settings(max_examples=25)
+@examples(15)
 @given(mixes(), st.integers(1, 40), st.integers(1, 120))
 def test_batches_are_in_proportion_and_a_source_is_used_up_first(shuffle, case, size, window):
     lengths, weights, num_rows = case
@@ -84,7 +85,7 @@ def test_batches_are_in_proportion_and_a_source_is_used_up_first(shuffle, case, 
             assert shuffle or one_pass == list(range(len(one_pass)))
 
 
-@settings(max_examples=25)
+@examples(15)
 @given(st.lists(st.floats(0, 9), min_size=5, max_size=40), st.integers(1, 300))
 @example(np.log([1, 17, 32, 206, 294, 1000]), 77)  # the hardest weights that a search found
 def test_many_sources_are_within_two_rows_of_their_rounded_shares(logs, size):
@@ -96,7 +97,7 @@ def test_many_sources_are_within_two_rows_of_their_rounded_shares(logs, size):
 
 
 @every_shuffle
-@settings(max_examples=12)
+@examples(8)
 @given(mixes(), st.integers(1, 20), st.integers(1, 3), st.integers(1, 3), st.integers(0, 6))
 def test_shards_resume_on_any_world_size(shuffle, case, size, world, later, steps):
     lengths, weights, num_rows = case

@@ -1,14 +1,17 @@
 """Long chains, many filters, and steps whose rows are larger than their input's."""
 
+import inspect
 import pickle
 import shutil
 import signal
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from effort import THOROUGH, examples, slow
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import ids, start
 
@@ -48,7 +51,7 @@ def files(tmp_path_factory):
     return tl.scan_parquet(path)
 
 
-@settings(max_examples=25)
+@examples(12)
 @given(st.lists(st.sampled_from(sorted(STEPS)), max_size=7))
 def test_any_chain_gives_polars_rows_however_it_is_read(files, names):
     table, expected = files, FRAME
@@ -61,13 +64,22 @@ def test_any_chain_gives_polars_rows_however_it_is_read(files, names):
     assert sorted(ids(loader)) == sorted(expected["id"])
 
 
+@pytest.fixture
+def frames_left():
+    """Lowers the recursion limit, so that a short chain shows what a long one would."""
+    before, left = sys.getrecursionlimit(), 1000 if THOROUGH else 150
+    sys.setrecursionlimit(len(inspect.stack(0)) + left)
+    yield left + 20  # the test may start from a shallower frame than this
+    sys.setrecursionlimit(before)
+
+
 @pytest.mark.parametrize(
     "cycle", [["add"], ["add", "function"], ["add", "cache", "sort"], ["sort"], ["unique"]]
 )
-def test_a_chain_of_a_thousand_steps(cycle):
+def test_a_chain_may_be_longer_than_the_recursion_limit(cycle, frames_left):
     expected = FRAME.head(20)
     table = tl.from_polars(expected)
-    for step in [STEPS[name] for name in cycle] * (1000 // len(cycle) + 1):
+    for step in [STEPS[name] for name in cycle] * (frames_left // len(cycle) + 1):
         table, expected = step(table), step(expected)
     loader = tl.DataLoader(pickle.loads(pickle.dumps(table)), 20, num_workers=1)
     loader.load_state_dict(loader.state_dict())
@@ -123,6 +135,7 @@ def test_an_expression_that_widens_rows_into_lists_gets_fewer_of_them():
     assert max(seen) * 4096 < 64 << 20
 
 
+@slow
 def test_a_long_chain_of_disk_caches_is_built_once(tmp_path):
     def chain():
         table = tl.from_polars(FRAME.head(5))
@@ -137,7 +150,7 @@ def test_a_long_chain_of_disk_caches_is_built_once(tmp_path):
     assert list(tmp_path.iterdir()) == [last]
 
 
-@pytest.mark.parametrize("kept", [0, 4_999_999])
+@pytest.mark.parametrize("kept", [pytest.param(0, marks=slow), 4_999_999])
 def test_ctrl_c_ends_a_build_within_one_call(tmp_path, kept):
     process = start(
         """

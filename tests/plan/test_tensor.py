@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import values, without_nan
 from routes import rows_by_route
@@ -93,7 +94,7 @@ def test_a_permutation_is_applied_once():
     assert tl.from_polars(frame).cache().to_polars().rows() == frame.rows()
 
 
-@settings(max_examples=30)
+@examples(20)
 @given(st.data())
 def test_lists_and_arrays_of_any_nesting_agree_with_numpy(data):
     shape = data.draw(st.lists(st.integers(1, 3), min_size=1, max_size=3))

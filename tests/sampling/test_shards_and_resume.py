@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import ids
 
@@ -54,7 +55,7 @@ def flat(taken):
     return sorted(row for batches in taken for batch in batches for row in batch)
 
 
-@settings(max_examples=150)
+@examples(60)
 @given(modes, st.integers(1, 120), sizes, worlds, st.booleans())
 def test_equal_steps_and_each_row_once(mode, rows, size, world, even):
     loaders = [make(mode, rows, size, shard=(r, world), even_steps=even) for r in range(world)]
@@ -78,7 +79,7 @@ def test_drop_last_gives_equal_full_batches(mode, rows, size, world):
     assert len(set(flat(taken))) == len(flat(taken))
 
 
-@settings(max_examples=120)
+@examples(50)
 @given(
     modes,
     st.integers(1, 150),

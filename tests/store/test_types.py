@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from plain import rows, values, without_nan
 from pyarrow import types
@@ -109,7 +110,7 @@ def routes(table, folder):
         pass  # pyarrow cannot write this type, or read it back
 
 
-@settings(max_examples=70)
+@examples(24)
 @given(
     st.lists(TYPES, min_size=1, max_size=3), st.sampled_from([0, 0, 0.2, 1]), st.integers(0, 999)
 )
