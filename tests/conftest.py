@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import pytest
 from effort import THOROUGH
@@ -13,6 +14,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tabload")
+
+# A shell starts a background job with Ctrl-C ignored, and programs that tests start inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

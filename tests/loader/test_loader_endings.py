@@ -127,7 +127,7 @@ def test_ctrl_c_ends_a_wait(kind, nothing_is_left, tmp_path):
 
     batches = iter(make("items", kind, interrupt))
     assert [next(batches) for _ in range(3)] == [0, 1, 2]
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # xdist may ignore it
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.siginterrupt(signal.SIGINT, False)  # as polars leaves it: waits resume
     try:
         with pytest.raises(KeyboardInterrupt):
