@@ -4,7 +4,9 @@ import gc
 import itertools
 import os
 import signal
+import sys
 import threading
+import traceback
 
 import numpy as np
 import psutil
@@ -116,22 +118,29 @@ def test_two_live_iterators_are_independent(source, kind):
 
 @KINDS
 def test_ctrl_c_ends_a_wait(kind, nothing_is_left, tmp_path):
-    parent = os.getpid()
+    consumer = threading.get_ident()
 
-    def interrupt(row):
-        if row == 3:
-            until((tmp_path / "waiting").exists)
-            os.kill(parent, signal.SIGINT)
-            until((tmp_path / "over").exists)
+    def stall(row):
+        until(lambda: row != 3 or (tmp_path / "over").exists())
         return row
 
-    batches = iter(make("items", kind, interrupt))
+    def waits_for_a_batch():
+        stack = traceback.walk_stack(sys._current_frames()[consumer])
+        names = [frame.f_code.co_name for frame, _ in stack]
+        return names[0] == "wait" and "__next__" in names
+
+    def interrupt():
+        until(waits_for_a_batch)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    batches = iter(make("items", kind, stall))
     assert [next(batches) for _ in range(3)] == [0, 1, 2]
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.siginterrupt(signal.SIGINT, False)  # as polars leaves it: waits resume
     try:
+        threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
-            (tmp_path / "waiting").touch() or next(batches)
+            next(batches)
     finally:
         signal.signal(signal.SIGINT, handler)
         (tmp_path / "over").touch()
