@@ -100,13 +100,13 @@ def test_lists_and_arrays_of_any_nesting_agree_with_numpy(data):
     shape = data.draw(st.lists(st.integers(1, 3), min_size=1, max_size=3))
     numbers = np.arange(6 * np.prod(shape), dtype="f4").reshape(6, *shape)
     stored = data.draw(st.sampled_from([shape, [int(np.prod(shape))], [1, *shape]]))
-    dtype = pl.Float32
+    dtype = pa.float32()
     for size in reversed(stored):
-        dtype = pl.Array(dtype, size) if data.draw(st.booleans()) else pl.List(dtype)
+        dtype = pa.list_(dtype, size) if data.draw(st.booleans()) else pa.list_(dtype)
     lists = numbers.reshape(6, *stored).tolist()
     for row in data.draw(st.sets(st.integers(0, 5))):
         lists[row], numbers[row] = None, NAN
-    frame, expr = pl.DataFrame({"a": pa.array(lists)}).cast(dtype)[1:], tl.tensor("a", shape)
+    frame, expr = pl.DataFrame({"a": pa.array(lists, dtype)})[1:], tl.tensor("a", shape)
     expected = without_nan(numbers[1:].tolist())
     assert values(tl.from_polars(frame).select(expr)[:]["a"]) == expected
     assert values(tl.from_polars(frame.select(expr))[:]["a"]) == expected
